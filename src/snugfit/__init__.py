@@ -1,0 +1,21 @@
+"""snugfit: a training compiler for PyTorch that fits a model's step into a memory budget."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from snugfit.errors import BudgetError, CaptureError, PlanError, RankMismatchError, SnugfitError
+
+if TYPE_CHECKING:
+    from snugfit.api import compile
+    from snugfit.report.plan import Plan
+
+__all__ = ["BudgetError", "CaptureError", "Plan", "PlanError", "RankMismatchError", "SnugfitError", "compile"]
+
+# Imported on first use, so that `snugfit --help` need not wait for torch.
+_HOMES = {"compile": "snugfit.api", "Plan": "snugfit.report.plan"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'snugfit' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

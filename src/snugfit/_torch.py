@@ -1,0 +1,229 @@
+"""Every private torch API that snugfit uses, each with the reason. Checked on torch 2.11 to 2.14."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.utils.checkpoint
+from torch import fx
+
+# Without the Python dispatcher, batch norm hides its mutation and many ops refuse symbolic sizes.
+from torch._dispatch.python import enable_python_dispatcher
+
+# The type of an ATen op, which is what a graph's nodes call.
+from torch._ops import OpOverload
+
+# Tensors without memory, on which the model is run to capture it, and what they raise when asked for values.
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+# Nested containers, including those that libraries such as transformers register.
+from torch.utils import _pytree as pytree
+
+# The one way to see every ATen op that runs, those of backward included, and to make a real tensor meanwhile.
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as modes_off
+
+# Size expressions use torch's own sympy functions, which only this printer can turn into Python.
+from torch.utils._sympy.printers import PythonPrinter
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "OpOverload",
+    "PythonPrinter",
+    "TorchDispatchMode",
+    "enable_python_dispatcher",
+    "modes_off",
+    "pytree",
+]
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    """The names, defaults and mutations of an op's arguments."""
+    return op._schema
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for two tensors exactly when they share memory. Fake tensors have no address to compare."""
+    return tensor.untyped_storage()._cdata
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Rises with each in-place change, which is how autograd notices a stale saved tensor."""
+    return tensor._version
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's own piece, without the autograd node that `to_local` costs on every call."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def sharded_like(like: Any, local: torch.Tensor) -> torch.Tensor:
+    """`local` as this rank's piece of a tensor laid out like `like`, if that is a DTensor. `from_local` is far slower."""
+    return type(like)(local, like._spec, requires_grad=False) if hasattr(like, "_local_tensor") else local
+
+
+def move_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
+    """Give a parameter's gradient hooks to its successor. Their handles still remove them, as the dicts are shared."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(old, name)) is not None:
+            setattr(new, name, hooks)
+
+
+def last_autograd_number() -> int:
+    """The sequence number of the newest autograd node, which ties a backward op to the forward op it serves."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_autograd_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def autocast_off() -> Any:
+    """A context without autocast on any device, and much cheaper than `torch.autocast`."""
+    return torch._C._DisableAutocast()
+
+
+def registries(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The live dicts of a module's parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules
+
+
+def standard_decompositions(ops: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
+    """Torch's own expansions of the given ops into simpler ones."""
+    from torch._decomp import get_decompositions
+
+    return dict(get_decompositions(ops))
+
+
+class SymbolicSizes:
+    """A fake-tensor mode with symbolic sizes, and the conditions that running code has put on them."""
+
+    def __init__(self) -> None:
+        self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self._made: list[torch.SymInt | int] = []
+        self.mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
+
+    def new(self, example: int) -> Any:
+        """A fresh size. Torch fixes one whose example is 0 or 1."""
+        from torch._dynamo.source import LocalSource
+
+        source = LocalSource(f"size_{len(self._made)}")
+        symbol = self._env.create_symbol(example, source, dynamic_dim=DimDynamic.DYNAMIC)
+        self._made.append(self._env.create_symintnode(symbol, hint=example, source=source))
+        return self._made[-1]
+
+    def condition(self) -> Callable[[Sequence[int]], bool]:
+        """A test of whether other values, one for each size made, take the path that the examples took."""
+        env = self._env
+        code = env.produce_guards_expression(self._made, ignore_static=False) or "True"
+        return lambda values: env.evaluate_guards_expression(code, values)
+
+
+@contextmanager
+def fake_optimizer_mode() -> Iterator[None]:
+    """Fake tensors that optimizers take for real ones when they choose between `foreach` and a plain loop."""
+    from torch.optim.optimizer import _foreach_supported_types
+
+    _foreach_supported_types.append(FakeTensor)
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            yield
+    finally:
+        _foreach_supported_types.remove(FakeTensor)
+
+
+@contextmanager
+def checkpoint_internals_replaced(
+    reentrant: Callable[..., Any], non_reentrant: Callable[..., Iterator[None]]
+) -> Iterator[None]:
+    """Swap what `checkpoint` calls, since users hold references to `checkpoint` itself.
+
+    Each replacement gets the original as its first argument.
+    """
+    module = torch.utils.checkpoint
+    renamed = "_checkpoint_without_reentrant_generator_impl"  # since torch 2.14
+    generator = renamed if hasattr(module, renamed) else renamed.removesuffix("_impl")
+    with ExitStack() as stack:
+        for owner, name, new in ((module.CheckpointFunction, "apply", reentrant), (module, generator, non_reentrant)):
+            stack.enter_context(mock.patch.object(owner, name, _given_first(new, getattr(owner, name))))
+        yield
+
+
+def _given_first(function: Callable[..., Any], first: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(first, *args, **kwargs)
+
+
+@contextmanager
+def allocation_log() -> Iterator[list[int]]:
+    """The bytes of each allocation (positive) and release (negative) by this thread, filled in on exit.
+
+    The CPU allocator keeps no statistics, and the public profiler takes far longer to start and stop.
+    """
+    from torch.autograd import _disable_profiler_legacy, _enable_profiler_legacy, profiler_legacy
+
+    log: list[int] = []
+    _enable_profiler_legacy(profiler_legacy.profile(profile_memory=True).config())
+    try:
+        yield log
+    finally:
+        events = [event for thread in _disable_profiler_legacy() for event in thread if event.kind() == "memory_alloc"]
+        events.sort(key=lambda event: event.start_us())
+        log += [event.cpu_memory_usage() + event.cuda_memory_usage() for event in events]
+
+
+def profiler_is_running() -> bool:
+    """Only one profiler can run at a time, so `allocation_log` must then move to another thread."""
+    return torch.autograd._profiler_enabled()
+
+
+def inductor_has_toolchain(device_type: str) -> bool:
+    """Whether Inductor finds its code generator's compiler: Triton for CUDA, and a C++ compiler for the CPU."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch.utils._triton import has_triton
+
+    if device_type != "cpu":
+        return has_triton()
+    try:
+        return bool(get_cpp_compiler())
+    except RuntimeError:
+        return False
+
+
+def inductor_trace(function: Callable[..., Any], inputs: Sequence[Any]) -> fx.GraphModule:
+    """Trace a function of fake tensors into the ops that Inductor lowers."""
+    from torch._inductor.decomposition import select_decomp_table
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with enable_python_dispatcher():
+        return make_fx(function, select_decomp_table())(*inputs)
+
+
+def inductor_compile(
+    module: fx.GraphModule, inputs: Sequence[Any], strides: Sequence[Any], sizes: SymbolicSizes, options: dict[str, Any]
+) -> tuple[Callable[[list[Any]], Sequence[torch.Tensor]], str]:
+    """Compile a functional graph whose outputs must have the given strides, through Inductor's disk cache.
+
+    Returns the compiled function and the source of its wrapper. The public entry adds AOTAutograd's wrappers,
+    which cost time on every call.
+    """
+    from torch._guards import TracingContext, tracing
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx_inner
+
+    module.graph.output_node().meta.update(
+        user_visible_output_idxs=list(range(len(strides))), original_output_strides=list(strides)
+    )
+    with config.patch(options), tracing(TracingContext(sizes.mode)):
+        compiled: Any = compile_fx_inner(module, inputs, is_inference=True)
+    return compiled.current_callable, compiled.source_code

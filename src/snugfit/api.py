@@ -1,0 +1,146 @@
+"""The public entry, and the pipeline behind it: capture, shard, chunk, schedule, emit, load."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from snugfit import _torch, options
+from snugfit.capture.call import BatchDims
+from snugfit.capture.decompositions import decompositions
+from snugfit.capture.pipeline import Request, capture
+from snugfit.cost.kernels import Costs
+from snugfit.cost.optimizer import MakeOptimizer
+from snugfit.cost.resident import resident_memory
+from snugfit.emit.program import generate
+from snugfit.emit.workspace import Workspaces
+from snugfit.report import summary
+from snugfit.report.plan import Plan
+from snugfit.runtime.dispatch import Dispatcher
+from snugfit.runtime.module import CompiledModule, original
+from snugfit.runtime.program import Program
+from snugfit.runtime.ranks import Alone, Ranks
+from snugfit.runtime.routine import load
+from snugfit.search.choice import Judge
+from snugfit.search.chunking import chunked
+from snugfit.search.frontier import frontiers
+from snugfit.search.scheduling import Scheduler
+from snugfit.search.sharding import sharded
+
+
+def compile(
+    model: nn.Module,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    memory: float | str | None = None,
+    mesh: DeviceMesh | None = None,
+    forward: Callable[..., Any] | None = None,
+    optimizer: MakeOptimizer | None = torch.optim.AdamW,
+    backend: str | None = None,
+    batch_dims: BatchDims | None = None,
+) -> CompiledModule:
+    """Return a module that trains like `model`, as fast as was found possible within `memory`.
+
+    Args:
+        model: Any module. The result shares its parameters, which on a mesh become DTensors.
+        args: The positional arguments of one example call, as this rank will make it. Smaller inputs reuse its plan.
+        kwargs: Its keyword arguments.
+        memory: Bytes for each device, as a number or as text such as "24GiB". By default, what is usable.
+        mesh: A 1-D device mesh. Each rank passes its own rows, and the model sees the global batch.
+        forward: `forward(model, *args, **kwargs)` is compiled in place of `model(*args, **kwargs)`.
+        optimizer: Makes an optimizer from parameters. It is used only to size the state and temporaries.
+        backend: "inductor" or "eager". By default Inductor, where its toolchain is present.
+        batch_dims: On a mesh, each input's batch dim where that is not 0, or None for an input that all ranks share.
+
+    Raises:
+        BudgetError: No plan fits. Nothing has been changed, and `.minimum` is a budget that does fit.
+        CaptureError: The model does something that cannot be reproduced faithfully.
+        RankMismatchError: The ranks disagree about the model, the options or the call.
+    """
+    ranks = None if mesh is None else Ranks(mesh)
+    peers = ranks or Alone()
+    with peers.failing_together():
+        options.check_model(model)
+        model, call = original(model), options.example_call(args, kwargs)
+    chosen = options.resolve(model, call, peers, memory, forward, optimizer, backend, batch_dims)
+    pipeline = _Pipeline(chosen, peers, options.device_of(model, call))
+    dispatcher = Dispatcher(model, forward or _plain_forward, ranks, chosen.batch_dims, pipeline.build)
+    if ranks:
+        from snugfit.runtime import shards  # importing DTensor takes a second
+
+        with ranks.failing_together():
+            shards.check_distributable(model, ranks)
+    dispatcher.match(call)
+    if ranks:
+        shards.distribute(model, ranks)
+        dispatcher.read_model()
+    return CompiledModule(dispatcher)
+
+
+def _plain_forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
+
+@dataclass
+class _Pipeline:
+    options: options.Options
+    ranks: Ranks | Alone
+    device: torch.device
+    trained: set[str] = field(default_factory=set)  # a weight that is frozen later keeps its optimizer state
+
+    def build(self, request: Request, rows: int) -> Program:
+        chosen, ranks, device = self.options, self.ranks, self.device
+        fusing, on_mesh = chosen.backend == "inductor", request.batch_dims is not None
+        parameters = request.state.parameters
+        self.trained |= {name for name, parameter in parameters.items() if parameter.requires_grad}
+
+        with ranks.failing_together():
+            captured = capture(request, decompositions(on_mesh=on_mesh, eager_draws=not fusing))
+            step = captured.step
+            if request.batch_dims is not None:
+                step = sharded(step, request.batch_dims, ranks.size, rows, bool(chosen.batch_dims))
+            costs = Costs(chosen.figures, step.sizes, ranks.size)
+            copied = [index for index, form in enumerate(request.form.inputs) if not form.dense]
+            resident = resident_memory(step, costs, self.trained, chosen.optimizer, copied)
+        resident = max(ranks.gather(resident), key=lambda found: found.always)
+
+        schedulers = [Scheduler(variant.graph, costs, fusing) for variant in (step, chunked(step)) if variant]
+        frontier = frontiers(schedulers, resident)
+
+        workspaces = Workspaces(device, [_torch.local_shard(p) for p in parameters.values()], chosen.usable)
+        judge = Judge(resident, workspaces.quick, workspaces.exact, ranks.largest)
+        accumulating = judge.fastest_within(chosen.budget, frontier[True], accumulating=True)
+        if accumulating.needs > chosen.budget:
+            raise summary.refusal(accumulating, chosen.budget, chosen.asked, chosen.forward is not None)
+        fresh = judge.fastest_within(chosen.budget, frontier[False], accumulating=False)
+        if fresh.needs > chosen.budget or sum(fresh.timeline.seconds) >= sum(accumulating.timeline.seconds):
+            fresh = accumulating
+        choices = {"step": fresh} | ({} if fresh is accumulating else {"accumulating_step": accumulating})
+
+        source = generate({name: choice.schedule for name, choice in choices.items()}, step.sizes, device, on_mesh)
+        routines = load(source, choices, device)
+        placements = {}
+        plan = Plan(
+            peak_memory=max(fresh.peak, accumulating.peak),
+            step_time=sum(fresh.timeline.seconds) + resident.optimizer.seconds,
+            code=source.text,
+            placements=placements,
+            budget=chosen.budget,
+            backend=chosen.backend,
+            recomputed=len(fresh.schedule.recomputed),
+            details=summary.details(fresh, accumulating, captured.step.sizes, chosen.backend, len(source.segments)),
+        )
+        return Program(
+            plan,
+            captured,
+            device,
+            rows,
+            routines["step"],
+            [*routines.values()][-1],
+            resident.gradients,
+            frontier[True][0].peak,
+        )

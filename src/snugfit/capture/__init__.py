@@ -1,0 +1,1 @@
+"""From a model and an example call to one functional graph of forward and backward."""

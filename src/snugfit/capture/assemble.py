@@ -1,0 +1,153 @@
+"""Turns a functional recording into a step graph: specs in place of fake tensors, the pause, and the hand-overs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from snugfit.capture.recording import Recording
+from snugfit.capture.simplify import simplify
+from snugfit.errors import CaptureError
+from snugfit.graph.edit import add_call, add_items, ancestors, descendants, remove_unused, sort
+from snugfit.graph.nodes import Primitive, aten, first, is_backward, is_item, producer, spec, storage
+from snugfit.graph.sizes import Sizes, normal
+from snugfit.graph.spec import Spec
+from snugfit.graph.step import StepGraph
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_ADDRESSES_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default)
+
+
+def assemble(recording: Recording, names: Mapping[sympy.Symbol, sympy.Symbol], sizes: Sizes) -> StepGraph:
+    """Consumes the recording. `names` maps torch's symbols to ours."""
+    graph = recording.graph
+    freeze = _Freezer(names)
+    for node in graph.nodes:
+        node.meta["spec"] = freeze.result(node.meta.pop("val"))
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), freeze.number)
+        if node.target is aten.copy_.default:
+            node.replace_all_uses_with(first(node))
+            node.meta["spec"] = None
+    step = StepGraph(graph, sizes)
+    _add_pause(step, [freeze.number(output) for output in recording.outputs])
+    placeholders = step.placeholders
+    for slot, gradient in recording.gradients.items():
+        handed = add_call(graph, Primitive.HAND_OVER, (gradient, slot), None, gradient)
+        handed.meta.update(backward=True, layout=spec(placeholders[slot]))
+    simplify(step)
+    _isolate_write_backs(step)
+    _place_hand_overs(step)
+    return step
+
+
+class _Freezer:
+    """Replaces torch's symbolic numbers by plain expressions, now that every equality between sizes is known."""
+
+    def __init__(self, names: Mapping[sympy.Symbol, sympy.Symbol]) -> None:
+        self._names = names
+        self._known: dict[Any, Any] = {}
+
+    def number(self, value: Any) -> Any:
+        if not isinstance(value, _SYMBOLIC):
+            return value
+        expression = value.node.expr
+        key = (type(value), expression)
+        if key not in self._known:
+            renamed = expression.xreplace(self._names)
+            if isinstance(value, torch.SymInt):
+                self._known[key] = normal(renamed)
+            else:
+                self._known[key] = renamed if renamed.free_symbols else value.node.hint
+        return self._known[key]
+
+    def result(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(map(self.result, value))
+        if not isinstance(value, torch.Tensor):
+            return None
+        if value.layout != torch.strided:
+            raise CaptureError("the model makes a sparse tensor, whose size depends on the data")
+        fake = Spec.of(value)
+        return replace(fake, shape=tuple(map(self.number, fake.shape)), stride=tuple(map(self.number, fake.stride)))
+
+
+def _add_pause(step: StepGraph, outputs: list[Any]) -> None:
+    """The tangents become the results of the node that returns the outputs."""
+    graph = step.graph
+    tangents = {slot.index: node for slot, node in step.placeholders.items() if slot.kind == "tangent"}
+    forward = [node for node in graph.nodes if node.op == "call_function" and not is_backward(node)]
+    last = max(forward, key=lambda node: node.meta["position"], default=None)
+    specs = tuple(spec(tangents[index]) if index in tangents else None for index in range(len(outputs)))
+    pause = graph.create_node("call_function", Primitive.PAUSE, tuple(outputs), name="pause")
+    origin = {"module": "", "source": "<unknown>:0", "checkpoint": (), "position": 0}
+    pause.meta.update(
+        origin | {key: last.meta[key] for key in ("source", "position") if last}, spec=specs, backward=False
+    )
+    for index, item in zip(sorted(tangents), add_items(graph, pause), strict=True):
+        tangents[index].replace_all_uses_with(item)
+        graph.erase_node(tangents[index])
+    # Functionalization brings a view up to date when it is next read, which for an output may be in backward.
+    write_backs = [node for node in step.calls(aten.copy_.default) if not is_backward(node)]
+    for node in ancestors([pause, *write_backs]):
+        node.meta["backward"] = False
+    for node in descendants([pause]) - {pause}:
+        node.meta["backward"] = not is_item(node) or first(node) is not pause
+    sort(graph)
+
+
+def _isolate_write_backs(step: StepGraph) -> None:
+    """Read a placeholder that the step changes through a copy, so that recomputation sees what forward saw.
+
+    The same serves one that is addressed by storage offset, since the caller's tensor may lie anywhere in its storage.
+    """
+    graph = step.graph
+    write_backs = {first(node): node for node in step.calls(aten.copy_.default)}
+    addressed = {storage(first(node)) for node in graph.nodes if node.target in _ADDRESSES_STORAGE}
+    moves = {node: max(node.all_input_nodes) for node in write_backs.values()}
+    for placeholder in step.placeholders.values():
+        write_back = write_backs.get(placeholder)
+        readers = [user for user in placeholder.users if user is not write_back]
+        if readers and (write_back or placeholder in addressed):
+            earliest = min(placeholder.users)
+            with graph.inserting_before(earliest):
+                copy = add_call(graph, aten.clone.default, (placeholder,), spec(placeholder), earliest)
+            copy.meta.update(snapshot=True, backward=False)
+            for reader in readers:
+                reader.replace_input_with(placeholder, copy)
+            if write_back:
+                moves[write_back] = max(copy, moves[write_back])
+    sort(graph, {node: other for node, other in moves.items() if is_backward(node) == is_backward(other)})
+
+
+def _place_hand_overs(step: StepGraph) -> None:
+    """Hand each gradient over as soon as it exists, in memory of its own and in its weight's layout.
+
+    Autograd then adopts it as `.grad` without a copy that the plan would not know of.
+    """
+    graph, owners = step.graph, set[fx.Node]()
+    moves = {}
+    for node in step.calls(Primitive.HAND_OVER):
+        gradient, layout = first(node), node.meta.pop("layout")
+        layout = layout.dense(layout.shape, layout.order(step.sizes))
+        owner = storage(gradient)
+        whole = spec(owner).nbytes(step.sizes) == layout.nbytes(step.sizes)
+        if owner in owners or not is_backward(producer(owner)) or not whole or not spec(gradient).same_layout(layout):
+            with graph.inserting_after(max(gradient, *step.pause.users)):
+                order = list(layout.order(step.sizes))
+                options = {"dtype": layout.dtype, "device": layout.device}
+                like = gradient if is_backward(gradient) else step.pause
+                target = add_call(
+                    graph, aten.empty_permuted.default, (list(layout.shape), order), layout, like, **options
+                )
+            with graph.inserting_after(target):
+                gradient = add_call(graph, aten.copy.default, (target, gradient), layout, like)
+            target.meta["backward"] = gradient.meta["backward"] = True
+            node.update_arg(0, gradient)
+        owners.add(storage(gradient))
+        node.meta.update({key: gradient.meta[key] for key in ("module", "source", "position")})
+        moves[node] = gradient
+    remove_unused(graph)
+    sort(graph, moves)

@@ -1,0 +1,101 @@
+"""One call of a model: its tensors, and all else about it that a captured graph depends on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from snugfit.capture.structure import Structure, flatten
+from snugfit.graph.spec import dense_strides, dim_order
+
+BatchDims: TypeAlias = Mapping[int | str, int | None]
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+
+
+class InputForm(NamedTuple):
+    """An input tensor, apart from its sizes."""
+
+    argument: int | str  # the position or keyword under which it came
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    order: tuple[int, ...]
+    dense: bool  # if not, the step works on a copy
+
+
+@dataclass(frozen=True)
+class CallForm:
+    """Calls of one form can share a graph, if their sizes allow."""
+
+    arguments: tuple[tuple[int | str, int, Structure], ...]  # position or keyword, number of tensors, the rest
+    inputs: tuple[InputForm, ...]
+    grad_enabled: bool
+    autocast: tuple[torch.dtype | None, ...]
+    default_dtype: torch.dtype
+
+    def filled(self, tensors: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        """The call's `args` and `kwargs`, holding other tensors."""
+        rest = iter(tensors)
+        values = {key: structure.filled([next(rest) for _ in range(count)]) for key, count, structure in self.arguments}
+        args = [value for key, value in values.items() if isinstance(key, int)]
+        return args, {key: value for key, value in values.items() if isinstance(key, str)}
+
+
+@dataclass(frozen=True)
+class Call:
+    form: CallForm
+    tensors: tuple[torch.Tensor, ...]
+
+    @classmethod
+    def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
+        grad_enabled = torch.is_grad_enabled()
+        arguments, inputs, tensors = [], [], []
+        for key, value in (*enumerate(args), *kwargs.items()):
+            leaves, structure = flatten(value)
+            arguments.append((key, len(leaves), structure))
+            inputs += [_form_of(key, leaf, grad_enabled) for leaf in leaves]
+            tensors += leaves
+        autocast = tuple(
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+            for device in ("cpu", "cuda")
+        )
+        return cls(
+            CallForm(tuple(arguments), tuple(inputs), grad_enabled, autocast, torch.get_default_dtype()), tuple(tensors)
+        )
+
+    @property
+    def shapes(self) -> Shapes:
+        return tuple(tuple(tensor.shape) for tensor in self.tensors)
+
+    def dense_tensors(self) -> list[torch.Tensor]:
+        """The tensors as the graph expects them, without gaps or overlaps."""
+        return [
+            tensor if form.dense else _empty_like(tensor, form).copy_(tensor)
+            for tensor, form in zip(self.tensors, self.form.inputs, strict=True)
+        ]
+
+
+def batch_dim_of(form: InputForm, batch_dims: BatchDims) -> int | None:
+    """The dim along which ranks hold different rows of an input, or None if all hold the same."""
+    ndim = len(form.order)
+    dim = batch_dims.get(form.argument, 0)
+    if dim is None or ndim == 0:
+        return None
+    if not -ndim <= dim < ndim:
+        raise ValueError(f"batch_dims gives dim {dim} for input {form.argument!r}, which has {ndim} dims")
+    return dim % ndim
+
+
+def _form_of(argument: int | str, tensor: torch.Tensor, grad_enabled: bool) -> InputForm:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"input {argument!r} must be a plain dense tensor, not a sparse, nested or subclassed one")
+    order, dense = tuple(range(tensor.ndim)), True
+    if not tensor.is_contiguous():
+        order = dim_order(tensor.shape, tensor.stride())
+        dense = tensor.permute(order).is_contiguous()
+    return InputForm(argument, tensor.dtype, tensor.device, grad_enabled and tensor.requires_grad, order, dense)
+
+
+def _empty_like(tensor: torch.Tensor, form: InputForm) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, dense_strides(tensor.shape, form.order))

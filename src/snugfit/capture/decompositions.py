@@ -1,0 +1,168 @@
+"""Ops that are recorded as simpler ones, so that later stages have fewer cases and more freedom.
+
+Each function has its op's signature, and may return `NotImplemented` to keep the op.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from snugfit._torch import standard_decompositions
+from snugfit.graph.nodes import aten
+
+Table: TypeAlias = dict[Any, Callable[..., Any]]
+
+_NONE, _MEAN, _SUM = 0, 1, 2  # ATen's codes for a loss's reduction
+
+
+def decompositions(*, on_mesh: bool, eager_draws: bool) -> Table:
+    """The table for a training step. `eager_draws` keeps the random numbers equal to eager's."""
+    table = VIEWS | _FACTORIES | _MEANS | standard_decompositions(_LOSSES)
+    table[aten.native_dropout.default] = lambda x, p, train: _dropout(x, p, train, eager_draws)
+    if on_mesh:  # statistics over the batch become sums, which ranks can add up
+        table |= standard_decompositions(_BATCH_NORMS) | _VARIANCES
+    return table
+
+
+# Views. Every view has one result, and says in its schema that it is one.
+
+
+def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    bounds = itertools.accumulate(sizes, initial=0)
+    return [aten.slice(x, dim, start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
+def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
+    count = max(1, int((x.shape[dim] + size - 1) // size))
+    return _split_with_sizes(x, [size] * (count - 1) + [x.shape[dim] - size * (count - 1)], dim)
+
+
+VIEWS: Table = {
+    aten.split.Tensor: _split,
+    aten.unsafe_split.Tensor: _split,
+    aten.split_with_sizes.default: _split_with_sizes,
+    aten.unsafe_split_with_sizes.default: _split_with_sizes,
+    aten.unbind.int: lambda x, dim=0: [x.select(dim, index) for index in range(x.shape[dim])],
+    aten._unsafe_view.default: lambda x, size: x.view(size),
+}
+
+
+# Factories. `zeros_like(x)` needs only the shape of `x`, and must not keep `x` alive.
+
+
+def _full(x: Tensor, size: Sequence[int], value: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    return torch.full(size, value, dtype=dtype or x.dtype, device=device or x.device)
+
+
+def _full_like(x: Tensor, value: Any, memory_format: Any = None, **options: Any) -> Any:
+    if memory_format not in (None, torch.preserve_format, torch.contiguous_format) or not x.is_contiguous():
+        return NotImplemented
+    return _full(x, x.shape, value, **options)
+
+
+_FACTORIES: Table = {
+    aten.full_like.default: _full_like,
+    aten.zeros_like.default: lambda x, **options: _full_like(x, 0, **options),
+    aten.ones_like.default: lambda x, **options: _full_like(x, 1, **options),
+    aten.new_full.default: _full,
+    aten.new_zeros.default: lambda x, size, **options: _full(x, size, 0, **options),
+    aten.new_ones.default: lambda x, size, **options: _full(x, size, 1, **options),
+}
+
+
+def _dropout(x: Tensor, p: float, train: bool | None, eager_draws: bool) -> Any:
+    """Draw the mask apart from applying it, so that a byte-sized mask can be saved and the product recomputed."""
+    if train is False or p == 1 or (eager_draws and not x.is_cpu):  # a GPU's fused kernel draws in its own way
+        return NotImplemented
+    like = torch.empty_like(x)
+    order = range(x.ndim) if like.is_contiguous() else like.dim_order()
+    mask = aten.bernoulli.p(torch.empty_permuted(x.shape, list(order), dtype=torch.bool, device=x.device), 1 - p)
+    return aten.native_dropout_backward(x, mask, 1 / (1 - p)), mask
+
+
+# Means. A sum over a count can be split, over ranks or over time, and a mean cannot.
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _count(x: Tensor, dims: Sequence[int] | None) -> int:
+    return math.prod(x.shape[dim] for dim in dims) if dims and x.ndim else x.numel()
+
+
+def _mean(x: Tensor, dims: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    dtype = dtype or x.dtype
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return NotImplemented  # so that torch raises its own error
+    return (aten.sum.dim_IntList(x, dims, keepdim, dtype=_wide(dtype)) / _count(x, dims)).to(dtype)
+
+
+def _var_mean(x: Tensor, dims: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
+    if x.is_complex():
+        return NotImplemented
+    wide = x.to(_wide(x.dtype))
+    mean = _mean(wide, dims, keepdim=True)
+    freedom = _count(x, dims) - (1 if correction is None else correction)
+    variance = aten.sum.dim_IntList((wide - mean).square(), dims, keepdim) / freedom
+    return variance.to(x.dtype), mean.view(variance.shape).to(x.dtype)
+
+
+def _rows(
+    scores: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
+) -> tuple[int, Tensor, Tensor, Tensor]:
+    """The class dim, and for each row whether it counts, its label and its weight, which depend on the labels alone."""
+    dim = min(1, scores.ndim - 1)
+    counts = target != ignore_index
+    labels = torch.where(counts, target, 0).long()
+    by_class = scores.new_ones(scores.shape[dim]) if weight is None else weight
+    # The lookup also raises for a label that is out of range, which a fused kernel could not do cleanly.
+    weights = by_class.index_select(0, labels.flatten()).view(labels.shape) * counts
+    return dim, counts, labels, weights
+
+
+def _nll_loss(scores: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int) -> Any:
+    dim, counts, labels, weights = _rows(scores, target, weight, ignore_index)
+    picked = scores.gather(dim, labels.clamp(0, scores.shape[dim] - 1).unsqueeze(dim)).squeeze(dim)
+    losses = torch.where(counts, -picked * weights, 0)
+    total_weight = weights.sum(dtype=_wide(scores.dtype))
+    if reduction != _NONE:
+        losses = losses.sum(dtype=_wide(scores.dtype))
+    return (losses / total_weight if reduction == _MEAN else losses).to(scores.dtype), total_weight.to(scores.dtype)
+
+
+def _nll_loss_backward(
+    grad: Tensor, scores: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: int, total_weight: Tensor
+) -> Tensor:
+    dim, counts, labels, weights = _rows(scores, target, weight, ignore_index)
+    by_row = torch.where(counts, -(grad / total_weight if reduction == _MEAN else grad) * weights, 0)
+    classes = torch.arange(scores.shape[dim], device=scores.device).view(-1, *[1] * (scores.ndim - dim - 1))
+    return torch.where(classes == labels.unsqueeze(dim), by_row.unsqueeze(dim), 0)
+
+
+_MEANS: Table = {
+    aten.mean.default: _mean,
+    aten.mean.dim: _mean,
+    aten.nll_loss_forward.default: _nll_loss,
+    aten.nll_loss2d_forward.default: _nll_loss,
+    aten.nll_loss_backward.default: _nll_loss_backward,
+    aten.nll_loss2d_backward.default: _nll_loss_backward,
+}
+_VARIANCES: Table = {aten.var_mean.correction: _var_mean}
+_LOSSES = [
+    aten.mse_loss.default,
+    aten.mse_loss_backward.default,
+    aten.smooth_l1_loss.default,
+    aten.smooth_l1_loss_backward.default,
+    aten.binary_cross_entropy_with_logits.default,
+]
+_BATCH_NORMS = [
+    aten._native_batch_norm_legit.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_no_training.default,
+    aten.native_batch_norm_backward.default,
+]

@@ -1,0 +1,57 @@
+"""Removes in-place ops from a recording, by running it again under torch's functionalization."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit._torch import autocast_off
+from snugfit.capture.decompositions import Table
+from snugfit.capture.recorder import Recorder
+from snugfit.capture.recording import Recording
+from snugfit.graph.nodes import ORIGIN
+
+
+def functionalized(recording: Recording, decompositions: Table) -> Recording:
+    """The same step with no mutation but a final `copy_` into each placeholder that it changes."""
+    if not recording.mutates:
+        return recording
+    origin: dict[str, Any] = {}
+    recorder = Recorder(origin.copy, decompositions)
+    placeholders = [node for node in recording.graph.nodes if node.op == "placeholder"]
+    fakes = [node.meta["val"].detach() for node in placeholders]
+    for node, fake in zip(placeholders, fakes, strict=True):
+        recorder.add_placeholder(node.meta["slot"], fake)
+    wanted = [node for node in (*recording.outputs, *recording.gradients.values()) if isinstance(node, fx.Node)]
+
+    def replay(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        values = dict(zip(placeholders, inputs, strict=True))
+        for node in recording.graph.nodes:
+            if node.op == "call_function":
+                origin.update({key: node.meta[key] for key in ORIGIN})
+                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)
+        origin.clear()  # what follows brings views up to date, and belongs where its arguments were made
+        return [values[node] for node in wanted]
+
+    with torch.no_grad(), autocast_off(), recorder:
+        twins = dict(zip(wanted, map(recorder.node_of, torch.func.functionalize(replay)(*fakes)), strict=True))
+    _adopt_origins(recorder.graph)
+    return replace(
+        recording,
+        graph=recorder.graph,
+        outputs=[twins[output] if isinstance(output, fx.Node) else output for output in recording.outputs],
+        gradients={slot: twins[node] for slot, node in recording.gradients.items()},
+    )
+
+
+def _adopt_origins(graph: fx.Graph) -> None:
+    """Move each node that has no origin to just after its last argument, and give it that argument's."""
+    start = {"module": "", "source": "<unknown>:0", "checkpoint": (), "position": 0, "backward": False}
+    for node in list(graph.nodes):
+        if node.op == "call_function" and "position" not in node.meta:
+            last = max(node.all_input_nodes, default=None)
+            node.meta.update(start | {key: last.meta[key] for key in ORIGIN if last and key in last.meta})
+            if last and last.next is not node:
+                last.append(node)

@@ -1,0 +1,111 @@
+"""Where each op comes from: its module, the user's line, its checkpoint regions, and the forward op it serves."""
+
+import bisect
+import contextlib
+import functools
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from snugfit import _torch
+
+_LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
+
+
+@functools.cache
+def _is_users(filename: str) -> bool:
+    inside = any(Path(filename).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
+    return not inside and not filename.startswith("<frozen") and filename != contextlib.__file__
+
+
+def _first_user_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    return next((f"{f.f_code.co_filename}:{line}" for f, line in frames if _is_users(f.f_code.co_filename)), None)
+
+
+def user_line(error: BaseException | None = None) -> str:
+    """The innermost line outside torch and snugfit, in an error's traceback or else in the present stack."""
+    raised_at = reversed(list(traceback.walk_tb(error.__traceback__))) if error else ()
+    return _first_user_line(raised_at) or _first_user_line(traceback.walk_stack(sys._getframe())) or "<unknown>:0"
+
+
+class Origins:
+    """Follows one run of a model, and tells the origin of the op that is running."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._paths = {module: path for path, module in model.named_modules()}
+        self._thread = threading.get_ident()
+        self._modules = [""]
+        self._regions: tuple[int, ...] = ()
+        self._region_count = 0
+        self._numbers: list[int] = []  # the autograd sequence number at each forward op
+        self._forward: list[dict[str, Any]] = []
+        self.in_backward = False
+
+    def current(self) -> dict[str, Any]:
+        if self.in_backward and self._forward:
+            number = _torch.running_autograd_number()
+            served = len(self._numbers) if number is None else bisect.bisect_right(self._numbers, number)
+            first_of_number = bisect.bisect_left(self._numbers, self._numbers[max(served - 1, 0)])
+            return self._forward[first_of_number] | {"backward": True}
+        origin = {
+            "module": self._modules[-1],
+            "source": user_line(),
+            "checkpoint": self._regions,
+            "position": len(self._forward),
+            "backward": self.in_backward,
+        }
+        self._numbers.append(_torch.last_autograd_number())
+        self._forward.append(origin)
+        return origin
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """Note module calls, and run checkpoints inline: their own recomputation would draw new random numbers."""
+        with (
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+            _torch.checkpoint_internals_replaced(self._reentrant, self._non_reentrant),
+        ):
+            yield
+
+    def _is_ours(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def _enter(self, module: nn.Module, _args: Any) -> None:
+        if self._is_ours():
+            self._modules.append(self._paths.get(module, self._modules[-1]))
+
+    def _leave(self, _module: nn.Module, _args: Any, _output: Any) -> None:
+        if self._is_ours():
+            self._modules.pop()
+
+    @contextlib.contextmanager
+    def _region(self) -> Iterator[None]:
+        outer = self._regions
+        self._regions += (self._region_count,)
+        self._region_count += 1
+        try:
+            yield
+        finally:
+            self._regions = outer
+
+    def _reentrant(self, original: Callable[..., Any], function: Callable[..., Any], keep_rng: bool, *args: Any) -> Any:
+        if not self._is_ours():
+            return original(function, keep_rng, *args)
+        with self._region():
+            return function(*args)
+
+    def _non_reentrant(self, original: Callable[..., Iterator[None]], /, *args: Any, **kwargs: Any) -> Iterator[None]:
+        if not self._is_ours():
+            yield from original(*args, **kwargs)
+            return
+        with self._region():
+            yield

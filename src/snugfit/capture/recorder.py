@@ -1,0 +1,128 @@
+"""Records the ATen ops that run on fake tensors, below autograd and autocast, as an fx graph."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit._torch import FakeTensor, OpOverload, TorchDispatchMode, modes_off, pytree, schema
+from snugfit.capture.origins import user_line
+from snugfit.errors import CaptureError
+from snugfit.graph.edit import add_placeholder
+from snugfit.graph.nodes import Slot, aten
+from snugfit.graph.spec import Spec
+
+# Questions about a tensor and notes for a profiler, which leave nothing to run.
+_SILENT_NAMESPACES = ("prim", "profiler")
+_SILENT = (aten._assert_tensor_metadata.default,)
+
+
+class Recorder(TorchDispatchMode):
+    """Symbolic sizes stay inline in the nodes' arguments, and `meta["val"]` holds each node's fake result."""
+
+    def __init__(self, origin: Callable[[], dict[str, Any]], decompositions: Mapping[Any, Callable[..., Any]]) -> None:
+        super().__init__()
+        self.graph = fx.Graph()
+        self.constants: list[torch.Tensor] = []
+        self.trainable_constants: dict[int, str] = {}  # an id to the line that first used it
+        self.mutates = False
+        self._origin, self._decompositions = origin, decompositions
+        self._decomposing = False
+        self._nodes: dict[int, fx.Node] = {}
+        self._stand_ins: dict[int, torch.Tensor] = {}
+        self._alive: list[Any] = []  # so that no id is used twice
+
+    def add_placeholder(self, slot: Slot, fake: torch.Tensor) -> None:
+        self._name(fake, add_placeholder(self.graph, slot, None))
+
+    def node_of(self, value: Any) -> Any:
+        """The node of a tensor. Anything else stands for itself."""
+        if not isinstance(value, torch.Tensor):
+            return value
+        if id(value) not in self._nodes:
+            raise CaptureError(f"{user_line()}: this tensor was made where snugfit could not see how")
+        return self._nodes[id(value)]
+
+    def faked(self, value: Any) -> Any:
+        """A stand-in for a real tensor that is neither a weight nor an input. It is read afresh on each call."""
+        if not isinstance(value, torch.Tensor) or isinstance(value, FakeTensor):
+            return value
+        if value.requires_grad:
+            self.trainable_constants.setdefault(id(value), user_line())
+        if id(value) not in self._stand_ins:
+            self._stand_ins[id(value)] = Spec.of(value).empty({})
+            self._add_constant(value, self._stand_ins[id(value)])
+        return self._stand_ins[id(value)]
+
+    def __torch_dispatch__(self, op: OpOverload, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace in _SILENT_NAMESPACES or op in _SILENT:
+            return op(*args, **kwargs)
+        if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+            return self._literal(args[0])
+        _refuse_unfaithful(op, kwargs)
+        args, kwargs = pytree.tree_map(self.faked, (args, kwargs))
+        result = self._decomposed(op, args, kwargs)
+        if result is not NotImplemented:
+            return result
+        result = op(*args, **kwargs)
+        if result is None or any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(result)):
+            self._record(op, *pytree.tree_map(self.node_of, (args, kwargs)), result)
+        return result
+
+    def _decomposed(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        # A decomposition runs below autograd, which would otherwise have expanded the composite ops that it calls.
+        decomposition = self._decompositions.get(op, op.decompose if self._decomposing else None)
+        if decomposition is None:
+            return NotImplemented
+        outer, self._decomposing = self._decomposing, True
+        try:
+            with self:
+                return decomposition(*args, **kwargs)
+        finally:
+            self._decomposing = outer
+
+    def _record(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
+        origin = self._origin()
+        self.mutates |= schema(op).is_mutable
+        node = self.graph.create_node("call_function", op, name=op.overloadpacket.__name__)
+        node.args, node.kwargs = args, kwargs  # afterwards, as fx warns of symbolic sizes that are not nodes
+        node.meta.update(origin)
+        self._name(result, node)
+        for index, item in enumerate(result) if isinstance(result, tuple | list) else ():
+            if isinstance(item, torch.Tensor):
+                picked = self.graph.create_node("call_function", operator.getitem, (node, index))
+                picked.meta.update(origin)
+                self._name(item, picked)
+
+    def _name(self, value: Any, node: fx.Node) -> None:
+        node.meta["val"] = value
+        self._nodes[id(value)] = node
+        self._alive.append(value)
+
+    def _add_constant(self, real: torch.Tensor, fake: torch.Tensor) -> None:
+        self.add_placeholder(Slot("constant", len(self.constants), "constant"), fake)
+        self.constants.append(real)
+
+    def _literal(self, real: torch.Tensor) -> torch.Tensor:
+        """`torch.tensor(...)`: a copy of a constant. The fake mode tracks a small one's value, so `.item()` works."""
+        stand_in = Spec.of(real).empty({})
+        with modes_off():
+            self._add_constant(real.clone(), stand_in)
+        fake = aten.lift_fresh.default(real)
+        self._record(aten.clone.default, (self.node_of(stand_in),), {}, fake)
+        return fake  # type: ignore[no-any-return]
+
+
+def _refuse_unfaithful(op: OpOverload, kwargs: Mapping[str, Any]) -> None:
+    if op.namespace in ("c10d", "_c10d_functional"):
+        raise CaptureError(
+            f"{user_line()}: the model calls the collective {op.name()} itself. "
+            "Give snugfit the plain model and mesh=, and it adds the collectives"
+        )
+    if kwargs.get("generator") is not None:
+        raise CaptureError(
+            f"{user_line()}: {op.name()} is given its own generator; only the default one can be replayed"
+        )

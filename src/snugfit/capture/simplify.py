@@ -1,0 +1,43 @@
+"""Removes the nodes that change nothing, of which autograd and composite ops leave many."""
+
+from torch import fx
+
+from snugfit.graph.edit import remove_unused
+from snugfit.graph.nodes import aten, first, is_view, spec, storage
+from snugfit.graph.step import StepGraph
+
+# A squeeze becomes a reshape, so that it cannot remove a dim that has size 1 only in one rank's or one chunk's piece.
+_RESHAPES = (aten.view.default, aten._reshape_alias.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+_IDENTITIES = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
+_IDENTITIES_IF_ALIKE = (aten.view.default, aten.expand.default, aten.slice.Tensor, aten.clone.default)
+
+
+def simplify(step: StepGraph) -> None:
+    returned = {storage(output) for output in step.outputs if isinstance(output, fx.Node)}
+    for node in step.graph.nodes:
+        if node.target in _RESHAPES:
+            node.target, node.args = aten.view.default, (_before_reshapes(first(node)), list(spec(node).shape))
+        elif node.target is aten.expand.default:
+            node.args = (first(node), list(spec(node).shape))
+        same = _equivalent(node, step)
+        # The caller may change an output in place, so a copy that is returned stays one.
+        if same and node not in returned:
+            node.replace_all_uses_with(same)
+    remove_unused(step.graph)
+
+
+def _before_reshapes(node: fx.Node) -> fx.Node:
+    return first(node) if node.target is aten.view.default else node
+
+
+def _equivalent(node: fx.Node, step: StepGraph) -> fx.Node | None:
+    if node.target in _IDENTITIES:
+        return first(node)
+    if node.target is aten.t.default and first(node).target is aten.t.default:
+        return first(first(node))
+    if node.target in _IDENTITIES_IF_ALIKE and spec(node).same_layout(spec(first(node))):
+        # A copy of part of a storage lets the rest be freed.
+        whole = spec(storage(first(node))).nbytes(step.sizes) == spec(node).nbytes(step.sizes)
+        if is_view(node) or whole:
+            return first(node)
+    return None

@@ -1,0 +1,64 @@
+"""Taking the tensors out of any Python value, and putting others back.
+
+Pickle does the walking, because it already knows every container, dataclass and cache object that a model may take or
+return. The bytes never leave the process.
+"""
+
+import io
+import pickle
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat)
+_SHARED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, torch.nn.Module)
+
+
+@dataclass(frozen=True)
+class Structure:
+    """A value without its tensors. Two are equal when the values differ in nothing else."""
+
+    skeleton: bytes
+    shared: tuple[Any, ...]  # what is kept by reference
+
+    def filled(self, leaves: Sequence[Any]) -> Any:
+        return _Filler(self, leaves).load()
+
+
+def flatten(value: Any) -> tuple[list[Any], Structure]:
+    """The tensors and symbolic numbers in a value, with repeats, and the rest of it."""
+    stream = io.BytesIO()
+    walker = _Walker(stream)
+    try:
+        walker.dump(value)
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(f"a compiled step takes and returns only values that can be copied: {error}") from None
+    return walker.leaves, Structure(stream.getvalue(), tuple(walker.shared))
+
+
+class _Walker(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.leaves: list[Any] = []
+        self.shared: list[Any] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, _LEAVES):
+            self.leaves.append(value)
+            return len(self.leaves) - 1
+        if isinstance(value, _SHARED):
+            self.shared.append(value)
+            return -len(self.shared)
+        return None
+
+
+class _Filler(pickle.Unpickler):
+    def __init__(self, structure: Structure, leaves: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(structure.skeleton))
+        self._leaves, self._shared = leaves, structure.shared
+
+    def persistent_load(self, index: int) -> Any:
+        return self._leaves[index] if index >= 0 else self._shared[-index - 1]

@@ -1,0 +1,141 @@
+"""Predictions for single kernels: the bytes of their results, their time and their workspace."""
+
+import math
+
+import torch
+from torch import fx
+
+from snugfit.cost.device import Device
+from snugfit.factors.contractions import ATTENTION, ATTENTION_BACKWARD, PRODUCTS
+from snugfit.factors.indexing import LOOKUPS
+from snugfit.factors.reductions import SOFTMAXES
+from snugfit.graph.nodes import COLLECTIVES, Primitive, arguments, aten, family, first, is_random, operands
+from snugfit.graph.nodes import result_specs, results, spec, storage
+from snugfit.graph.schedule import Step
+from snugfit.graph.sizes import Sizes, evaluate
+from snugfit.graph.step import CHUNK, START
+
+_CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
+# Inductor stores what these lead to if it is used twice, where it would compute anything else again.
+_COSTLY = (
+    *SOFTMAXES,
+    *(aten.exp, aten.log, aten.log1p, aten.log2, aten.log10, aten.sigmoid, aten.tanh, aten.silu, aten.gelu),
+    *(aten.silu_backward, aten.gelu_backward, aten._log_softmax_backward_data),
+)
+_COSTLY_OP = 8  # in plain pointwise ops
+
+
+class Costs:
+    """Costs on one device, at fixed sizes."""
+
+    def __init__(self, device: Device, sizes: Sizes, ranks: int = 1) -> None:
+        self.device, self.sizes, self.ranks = device, sizes, ranks
+        self._bytes: dict[fx.Node, int] = {}
+        self._seconds: dict[fx.Node, float] = {}
+        self._by_chunk = {0: self}
+
+    def in_chunk(self, chunk: int) -> "Costs":
+        """The costs inside a loop with chunks of that size."""
+        if chunk not in self._by_chunk:
+            self._by_chunk[chunk] = Costs(self.device, {**self.sizes, CHUNK.name: chunk, START.name: 0}, self.ranks)
+        return self._by_chunk[chunk]
+
+    def bytes(self, value: fx.Node) -> int:
+        if value not in self._bytes:
+            self._bytes[value] = self.device.allocated(spec(value).nbytes(self.sizes))
+        return self._bytes[value]
+
+    def traffic_seconds(self, value: fx.Node) -> float:
+        """To write or read a tensor once."""
+        return self.bytes(value) / self.device.bandwidth
+
+    def op_seconds(self, op: fx.Node) -> float:
+        """To run an op as a kernel of its own."""
+        if op not in self._seconds:
+            self._seconds[op] = self.device.call_seconds + self._work_seconds(op)
+        return self._seconds[op]
+
+    def arithmetic_seconds(self, op: fx.Node) -> float:
+        """What an op adds to a fused kernel."""
+        tensors = [found for found in (*result_specs(op), *map(spec, operands(op)[:1])) if found]
+        elements = max((tensor.numel(self.sizes) for tensor in tensors), default=0)
+        return elements * self.device.element_seconds * (_COSTLY_OP if family(op) in _COSTLY else 1)
+
+    def step_seconds(self, step: Step) -> float:
+        if not step.fused:
+            return sum(map(self.op_seconds, step.ops))
+        traffic = sum(map(self.traffic_seconds, step.reads + step.writes))
+        return 2 * self.device.call_seconds + traffic + sum(map(self.arithmetic_seconds, step.ops))
+
+    def workspace(self, step: Step) -> int:
+        """A generous guess at what a step allocates beside its results. The kernels of a chosen plan are measured."""
+        if step.fused:
+            return self._stored_inside(step)
+        op = step.ops[0]
+        if op.target is Primitive.REDUCE_SCATTER:
+            return self.ranks * self.bytes(op) + self._copied_bytes(first(op))
+        if op.target is Primitive.GATHER_ROWS:
+            return self.bytes(op) + self.bytes(first(op))
+        if family(op) in _CONVOLUTIONS:  # the library converts each tensor to a layout of its own
+            return sum(map(self.bytes, step.reads + step.writes))
+        return 0
+
+    def unfused_workspace(self, step: Step) -> int:
+        """The most that a segment can take: every tensor inside it at once."""
+        return sum(self.bytes(value) for op in step.ops for value in results(op) if value and value not in step.writes)
+
+    def _copied_bytes(self, value: fx.Node) -> int:
+        """For making a tensor contiguous."""
+        layout = spec(value)
+        return 0 if layout.same_layout(layout.dense(layout.shape)) else layout.numel(self.sizes) * layout.dtype.itemsize
+
+    def _stored_inside(self, step: Step) -> int:
+        costly, stored = set[fx.Node](), 0
+        readers = [storage(operand) for op in step.ops for operand in op.all_input_nodes]
+        for op in step.ops:
+            values = [value for value in results(op) if value is not None]
+            is_pointwise = torch.Tag.pointwise in op.target.tags or family(op) in (aten._to_copy, aten.full)  # type: ignore[union-attr]
+            if family(op) in _COSTLY or any(storage(operand) in costly for operand in op.all_input_nodes):
+                costly.update(values)
+            for value in values:
+                reused = value in costly and readers.count(value) > 1
+                if value not in step.writes and (reused or not is_pointwise):
+                    stored += self.bytes(value)
+                    costly.discard(value)
+        return stored
+
+    def _work_seconds(self, op: fx.Node) -> float:
+        device = self.device
+        if op.target in (Primitive.PAUSE, Primitive.HAND_OVER):
+            return 0.0
+        written = sum(found.nbytes(self.sizes) for found in result_specs(op) if found)
+        read = sum(spec(operand).nbytes(self.sizes) for operand in op.all_input_nodes)
+        if op.target in COLLECTIVES:
+            sent = max(read, written) * (self.ranks - 1) / self.ranks * (2 if op.target is Primitive.ALL_REDUCE else 1)
+            return device.link_seconds + sent / device.link_bandwidth
+        traffic = (2 * written if family(op) in (*LOOKUPS, Primitive.TAKE) else read + written) / device.bandwidth
+        if flops := self._flops(op):
+            is_half = spec(operands(op)[0]).dtype.itemsize == 2
+            return traffic + flops / (device.half_flops if is_half else device.flops)
+        if is_random(op):
+            return traffic + self.arithmetic_seconds(op) / device.element_seconds * device.random_seconds
+        return traffic + self.arithmetic_seconds(op)
+
+    def _flops(self, op: fx.Node) -> int:
+        kind = family(op)
+        if kind not in (*PRODUCTS, aten.addmm_, *_CONVOLUTIONS, *ATTENTION, *ATTENTION_BACKWARD):
+            return 0
+        given = arguments(op)
+
+        def shape(value: fx.Node) -> list[int]:
+            return [evaluate(size, self.sizes) for size in spec(value).shape]
+
+        if kind in (*PRODUCTS, aten.addmm_):
+            left, right = operands(op)[-2:]
+            return 2 * math.prod(shape(left)) * shape(right)[-1]
+        if kind in _CONVOLUTIONS:
+            image = given["input"] if given["transposed"] else given.get("grad_output", op)
+            passes = sum(given.get("output_mask", [1])[:2])
+            return 2 * math.prod(shape(image)) * math.prod(shape(given["weight"])[1:]) * passes
+        products = 2 if kind in ATTENTION else 5
+        return products * math.prod(shape(given["query"])) * shape(given["key"])[-2] * (1 if given["is_causal"] else 2)

@@ -1,0 +1,89 @@
+"""Walks a schedule and returns its memory timeline and its time. The solvers propose, and this decides."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+from torch import fx
+
+from snugfit.cost.kernels import Costs
+from snugfit.cost.resident import Resident
+from snugfit.graph.nodes import Primitive, first, is_random, storage
+from snugfit.graph.schedule import Schedule, Step
+from snugfit.graph.sizes import evaluate
+
+Workspace: TypeAlias = Callable[[Step, Costs], int]
+
+_GENERATOR_BYTES = torch.Generator().get_state().nbytes  # the CPU's; a GPU's is far smaller
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Each list has an entry for each step."""
+
+    resident: Resident
+    seconds: list[float]
+    live: list[int]  # what the step graph itself holds at the step's worst moment, workspace included
+    handed_over: list[int]  # the weights' gradients finished before it
+    waiting: int  # held between forward and backward
+    returned: int  # the outputs and the inputs' gradients, which outlive the step
+
+    def memory(self, accumulating: bool) -> list[int]:
+        """Total bytes at each step. When `accumulating`, every gradient exists from the start."""
+        always, gradients = self.resident.always, self.resident.gradients
+        pairs = zip(self.live, self.handed_over, strict=True)
+        return [always + live + (gradients if accumulating else done) for live, done in pairs]
+
+    @property
+    def optimizer_peak(self) -> int:
+        return self.resident.always + self.resident.gradients + self.resident.optimizer.temporaries + self.returned
+
+    def peak(self, accumulating: bool) -> int:
+        return max(self.optimizer_peak, *self.memory(accumulating))
+
+
+def simulate(schedule: Schedule, costs: Costs, resident: Resident, workspace: Workspace | None = None) -> Timeline:
+    workspace = workspace or (lambda step, costs: costs.workspace(step))
+    replay_states = _GENERATOR_BYTES * sum(map(is_random, schedule.recomputed))
+    seconds, live, handed_over = [], [], []
+    done = waiting = input_gradients = held = 0
+    for step, step_seconds, worst, held in _walk(schedule, costs, workspace):
+        seconds.append(step_seconds)
+        live.append(worst + input_gradients + replay_states)
+        handed_over.append(done)
+        if step.target is Primitive.PAUSE:
+            waiting = live[-1] - sum(map(costs.bytes, step.writes))
+        for op in step.ops if step.target is Primitive.HAND_OVER else ():
+            if op.args[1].kind == "parameter":  # type: ignore[union-attr]
+                done += costs.bytes(storage(first(op)))
+            else:
+                input_gradients += costs.bytes(storage(first(op)))
+    return Timeline(resident, seconds, live, handed_over, waiting, held + input_gradients)
+
+
+def live_values(schedule: Schedule, index: int) -> list[fx.Node]:
+    """The storages that exist while a step runs."""
+    values: dict[fx.Node, None] = {}
+    for step in schedule.steps[:index]:
+        values |= dict.fromkeys(step.writes)
+        for value in step.frees:
+            del values[value]
+    return [*values, *schedule.steps[index].writes]
+
+
+def _walk(schedule: Schedule, costs: Costs, workspace: Workspace) -> Iterator[tuple[Step, float, int, int]]:
+    """Each step with its time, the bytes held at its worst moment, and those held after it."""
+    held = 0
+    for step in schedule.steps:
+        written = sum(map(costs.bytes, step.writes))
+        if step.body:
+            inner = list(_walk(step.body, costs.in_chunk(step.chunk), workspace))
+            count = -(-evaluate(step.target.extent, costs.sizes) // step.chunk)
+            seconds = count * sum(entry[1] for entry in inner) + sum(map(costs.traffic_seconds, step.writes))
+            extra = max(entry[2] for entry in inner)
+        else:
+            seconds, extra = costs.step_seconds(step), workspace(step, costs)
+        worst = held + extra + (0 if step.in_place else written)
+        held += written - sum(map(costs.bytes, step.frees))
+        yield step, seconds, worst, held

@@ -1,0 +1,1 @@
+"""From schedules to Python source, and from its fused segments to Inductor's kernels."""

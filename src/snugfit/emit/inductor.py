@@ -1,0 +1,89 @@
+"""Compiles a fused segment with Inductor, once for all sizes, and reads off what the result allocates."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from snugfit import _torch
+from snugfit.emit.kernel import Kernel
+from snugfit.graph.sizes import Sizes, evaluate
+
+_OPTIONS = {
+    "fx_graph_cache": True,
+    # Its patterns turn pointwise ops into library calls, whose memory the plan would not know.
+    "pattern_matcher": False,
+    # Padded strides, and timing kernels on their first call, take memory of their own on a GPU.
+    "comprehensive_padding": False,
+    "deterministic": True,
+    "triton.autotune_pointwise": False,
+}
+_ALLOCATION = re.compile(r"empty_strided_\w+\((\(.*\)), \(.*\), torch\.(\w+)\)")
+
+
+@dataclass(frozen=True)
+class _Build:
+    run: Callable[[list[Any]], Sequence[torch.Tensor]]
+    holds_for: Callable[[Sequence[int]], bool]
+    symbols: tuple[str, ...]  # torch's names for the kernel's symbols
+    wrapper: str
+
+
+class Segment:
+    """Called as the kernel's own function is. One build serves all sizes, save those that Inductor treats apart."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._count = len(kernel.inputs)
+        self._builds: list[_Build] = []
+        self._by_sizes: dict[tuple[int, ...], _Build] = {}
+
+    def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
+        sizes = args[self._count :]
+        return (self._by_sizes.get(sizes) or self._build_for(sizes)).run(list(args))
+
+    def allocations(self, sizes: Sizes) -> list[int] | None:
+        """The bytes of each buffer that a call allocates, outputs included, or None if it calls ops that hide theirs.
+
+        They are read from the wrapper's source, since running a kernel on made-up indices could end the process.
+        """
+        values = tuple(sizes[name] for name in self._kernel.symbols)
+        build = self._by_sizes.get(values) or self._build_for(values)
+        calls = build.wrapper.partition("def call(")[2].partition("\ndef ")[0]
+        code = "\n".join(line.partition("#")[0] for line in calls.splitlines())
+        if re.search(r"\b(aten|extern_kernels|torch\.ops)\.", code):
+            return None
+        scope = {"math": math, **dict(zip(build.symbols, values, strict=True))}
+        return [
+            math.prod(eval(shape, scope)) * getattr(torch, dtype).itemsize for shape, dtype in _ALLOCATION.findall(code)
+        ]
+
+    def _build_for(self, sizes: tuple[int, ...]) -> _Build:
+        build = next((build for build in self._builds if build.holds_for(sizes)), None)
+        if build is None:
+            build = _compile(self._kernel, sizes)
+            self._builds.append(build)
+        self._by_sizes[sizes] = build
+        return build
+
+
+@functools.cache
+def segment(kernel: Kernel, threads: int) -> Segment:
+    """The one segment of a kernel in this process. Inductor writes the number of threads into CPU code."""
+    return Segment(kernel)
+
+
+def _compile(kernel: Kernel, values: tuple[int, ...]) -> _Build:
+    world = _torch.SymbolicSizes()
+    sizes = {name: world.new(value) for name, value in zip(kernel.symbols, values, strict=True)}
+    with torch.inference_mode(False), torch.no_grad(), _torch.autocast_off():
+        with world.mode:
+            inputs = [*(tensor.empty(sizes) for tensor in kernel.inputs), *sizes.values()]
+            module = _torch.inductor_trace(kernel.function(), inputs)
+        strides = [tuple(evaluate(step, sizes) for step in tensor.stride) for tensor in kernel.outputs]
+        run, wrapper = _torch.inductor_compile(module, inputs, strides, world, _OPTIONS)
+    return _Build(run, world.condition(), tuple(map(str, sizes.values())), wrapper)

@@ -1,0 +1,109 @@
+"""Python for single ops and their arguments."""
+
+import builtins
+import keyword
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from snugfit._torch import OpOverload
+from snugfit.graph import sizes
+from snugfit.graph.nodes import IN_PLACE, Primitive, aten, first, is_view, results
+
+# What generated code may refer to without defining it.
+GLOBALS = {"aten": aten, "math": math, "torch": torch}
+
+_VIEW_METHODS = {
+    aten.t.default: "t",
+    aten.transpose.int: "transpose",
+    aten.permute.default: "permute",
+    aten.expand.default: "expand",
+    aten.unsqueeze.default: "unsqueeze",
+    aten.select.int: "select",
+}
+_DEFAULT_OPTIONS = {"layout": torch.strided, "pin_memory": False}
+
+
+class Names:
+    """Hands out distinct identifiers. Whatever a model's names contain, only letters, digits and `_` get through."""
+
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self._taken = {*GLOBALS, "device", *keyword.kwlist, *vars(builtins), *reserved}
+        self._counts: dict[str, int] = {}
+
+    def new(self, wish: str) -> str:
+        stem = re.sub(r"[^0-9A-Za-z]+", "_", wish).strip("_") or "value"
+        name = stem = f"_{stem}" if stem[0].isdigit() else stem
+        while name in self._taken:
+            self._counts[stem] = self._counts.get(stem, 0) + 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._taken.add(name)
+        return name
+
+
+class Printer:
+    """Prints ops, given the variable that holds each storage. A view is written out wherever it is used."""
+
+    def __init__(self, variable: Callable[[fx.Node], str], device: torch.device, reshape: str = "view") -> None:
+        self._variable, self._device, self._reshape = variable, device, reshape
+        self.symbols: set[str] = set()  # those printed so far
+
+    def assignment(self, op: fx.Node, in_place: bool = False) -> str:
+        call = self._call(IN_PLACE[op.target] if in_place else op.target, op.args, op.kwargs)
+        return call if op.meta["spec"] is None else f"{self.targets(op)} = {call}"
+
+    def targets(self, op: fx.Node) -> str:
+        names = ["_" if value is None else self._variable(value) for value in results(op)]
+        return unpacked(names) if isinstance(op.meta["spec"], tuple) else names[0]
+
+    def expression(self, value: Any) -> str:
+        if isinstance(value, fx.Node):
+            return self._view(value) if is_view(value) else self._variable(value)
+        if isinstance(value, list | tuple):
+            return f"[{self.listed(value)}]"
+        if isinstance(value, sympy.Basic):
+            self.symbols |= sizes.names_in(value)
+            return sizes.source(value)
+        if isinstance(value, torch.device):
+            return "device" if value == self._device else f"torch.device({str(value)!r})"
+        if isinstance(value, float | complex) and not math.isfinite(abs(value)):
+            return f"{type(value).__name__}({str(value)!r})"
+        assert value is None or isinstance(
+            value, int | float | complex | str | torch.dtype | torch.layout | torch.memory_format
+        ), f"cannot print {value!r}"
+        return repr(value)
+
+    def listed(self, values: Iterable[Any]) -> str:
+        return ", ".join(map(self.expression, values))
+
+    def _view(self, node: fx.Node) -> str:
+        method = self._reshape if node.target is aten.view.default else _VIEW_METHODS.get(node.target)
+        if method is None:
+            return self._call(node.target, node.args, node.kwargs)
+        rest = node.args[1:]
+        spread = rest[0] if len(rest) == 1 and isinstance(rest[0], list | tuple) and rest[0] else rest
+        return f"{self.expression(first(node))}.{method}({self.listed(spread)})"
+
+    def _call(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+        options = [
+            f"{name}={self.expression(value)}"
+            for name, value in kwargs.items()
+            if _DEFAULT_OPTIONS.get(name, ...) is not value
+        ]
+        return f"{_callee(target)}({', '.join([*map(self.expression, args), *options])})"
+
+
+def unpacked(names: Sequence[str]) -> str:
+    """The text of a tuple, to assign to or to return."""
+    return ", ".join(names) if len(names) > 1 else f"({names[0]},)" if names else "()"
+
+
+def _callee(target: Any) -> str:
+    if isinstance(target, OpOverload):
+        return str(target) if target.namespace == "aten" else f"torch.ops.{target}"
+    return str(target.value) if target in (Primitive.TAKE, Primitive.PUT) else f"ranks.{target.value}"

@@ -1,0 +1,77 @@
+"""What a step really allocates beside its results, found by running or compiling its kernel."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from snugfit import _torch
+from snugfit.cost import meter
+from snugfit.cost.kernels import Costs
+from snugfit.emit.inductor import segment
+from snugfit.emit.kernel import Kernel
+from snugfit.graph.nodes import aten, family, has_effect, is_random
+from snugfit.graph.schedule import Step
+from snugfit.graph.sizes import Sizes
+from snugfit.graph.spec import Spec
+
+# Results of earlier runs, which hold for the same kernel, sizes and threads.
+_measured: dict[tuple[Kernel, tuple[int, ...], int], int | None] = {}
+
+
+class Workspaces:
+    def __init__(self, device: torch.device, weights: Sequence[torch.Tensor], room: int) -> None:
+        """`weights` lend their memory to the trial runs, and no trial takes more than `room` bytes."""
+        self._device, self._room = device, room
+        self._lenders = {(w.nbytes, w.dtype, w.device): w for w in weights if w.is_contiguous()}
+        self._kernel = functools.cache(lambda step: Kernel.of(step, device))
+
+    def quick(self, step: Step, costs: Costs) -> int:
+        """Runs each distinct ATen kernel once. The rest are guessed."""
+        op = step.ops[0]
+        can_run = isinstance(op.target, _torch.OpOverload) and family(op) is not aten._assert_async
+        if step.fused or not can_run or sum(map(costs.bytes, step.reads + step.writes)) > self._room:
+            return costs.workspace(step)
+        kernel = self._kernel(step)
+        key = (kernel, tuple(costs.sizes[name] for name in kernel.symbols), torch.get_num_threads())
+        if key not in _measured:
+            _measured[key] = self._trial(step, kernel, costs.sizes)
+        rise = _measured[key]
+        results = 0 if step.in_place else sum(output.nbytes(costs.sizes) for output in kernel.outputs)
+        return costs.workspace(step) if rise is None else costs.device.allocated(max(rise - results, 0))
+
+    def exact(self, step: Step, costs: Costs) -> int:
+        """Also compiles each distinct segment."""
+        if not step.fused:
+            return self.quick(step, costs)
+        buffers = segment(self._kernel(step), torch.get_num_threads()).allocations(costs.sizes)
+        if buffers is None:
+            return costs.unfused_workspace(step)
+        return max(sum(map(costs.device.allocated, buffers)) - sum(map(costs.bytes, step.writes)), 0)
+
+    def _trial(self, step: Step, kernel: Kernel, sizes: Sizes) -> int | None:
+        """How far memory rises in one run on made-up values, or None if the kernel rejects those."""
+        op = step.ops[0]
+        may_write = step.in_place or has_effect(op)
+        forked = [self._device] if self._device.type == "cuda" else []
+        with (
+            torch.no_grad(),
+            _torch.autocast_off(),
+            torch.random.fork_rng(forked, enabled=is_random(op)),
+            contextlib.suppress(RuntimeError, IndexError, ValueError),
+        ):
+            inputs = [
+                self._made_up(tensor, sizes, not may_write or index > 0) for index, tensor in enumerate(kernel.inputs)
+            ]
+            function = kernel.function()
+            return meter.rise(lambda: function(*inputs, *(sizes[name] for name in kernel.symbols)))
+        return None
+
+    def _made_up(self, tensor: Spec, sizes: Sizes, may_borrow: bool) -> torch.Tensor:
+        """Zero is a valid index, and one a valid probability and divisor."""
+        nbytes, is_float = tensor.nbytes(sizes), tensor.dtype.is_floating_point
+        memory = self._lenders.get((nbytes, tensor.dtype, tensor.device)) if may_borrow and is_float else None
+        if memory is None:
+            memory = torch.full([nbytes // tensor.dtype.itemsize], is_float, dtype=tensor.dtype, device=tensor.device)
+        return memory.detach().as_strided(*tensor.geometry(sizes))

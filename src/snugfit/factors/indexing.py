@@ -1,0 +1,46 @@
+"""Ops that look elements up, or put them, by tensors of indices."""
+
+from snugfit.factors.rule import LETTERS, Op, Rule, broadcast, factors, named, rule
+from snugfit.graph.nodes import aten
+
+LOOKUPS = (aten.embedding, aten.index_select, aten.gather, aten.index)
+
+
+@rule(aten.embedding)
+def embedding(op: Op) -> Rule:
+    rows = named(op.indices.ndim)
+    return factors(rows + "z", weight="_z", indices=rows)
+
+
+@rule(aten.embedding_dense_backward)
+def embedding_backward(op: Op) -> Rule | None:
+    rows = named(op.indices.ndim)
+    return None if op.scale_grad_by_freq else factors("_z", grad_output=rows + "z", indices=rows)
+
+
+@rule(aten.index_select)
+def index_select(op: Op) -> Rule | None:
+    dims = named(op.result.ndim)
+    return factors(dims, self=named(len(dims), but=[op.dim]), index=dims[op.dim]) if op.index.ndim and dims else None
+
+
+@rule(aten.gather, aten.scatter, aten.scatter_add)
+def gather_or_scatter(op: Op) -> Rule:
+    """A dim can be split only where all the tensors have the same size."""
+    tensors = op.tensors_by_name()
+    sizes = zip(*(tensor.shape for tensor in tensors.values()), strict=False)
+    dims = named(op.result.ndim, but=[op.dim, *(dim for dim, found in enumerate(sizes) if len(set(found)) > 1)])
+    return factors(dims, **dict.fromkeys(tensors, dims))
+
+
+@rule(aten.index.Tensor)
+def index(op: Op) -> Rule | None:
+    """For integer indices in adjacent dims, whose common shape takes those dims' place."""
+    used = [dim for dim, found in enumerate(op.indices) if found is not None]
+    if used != list(range(used[0], used[-1] + 1)) or any(op.indices[dim].dtype.itemsize == 1 for dim in used):
+        return None
+    dims = named(op.self.ndim, but=used)
+    count = op.result.ndim - op.self.ndim + len(used)
+    shape, picked = op.result.shape[used[0] : used[0] + count], LETTERS[26 : 26 + count]
+    indices = [broadcast(op.indices[dim], shape, picked) for dim in used]
+    return factors(dims[: used[0]] + picked + dims[used[-1] + 1 :], self=dims, indices=indices)

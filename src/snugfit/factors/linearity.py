@@ -1,0 +1,61 @@
+"""Which ops are linear, so that a sum over ranks or a scale can be applied after them in place of before."""
+
+from collections.abc import Collection
+
+from torch import fx
+
+from snugfit.graph.nodes import arguments, aten, family, is_item, is_view, operands, producer, spec
+
+_PRODUCTS = (aten.mul, aten.mm, aten.bmm)
+_LINEAR_IN_FIRST = (
+    *(aten.clone, aten.neg, aten.sum, aten.cumsum, aten.flip, aten.gather, aten.index_select),
+    *(aten.slice_backward, aten.select_backward, aten.embedding_dense_backward, aten.native_dropout_backward),
+    *(aten._log_softmax_backward_data, aten._softmax_backward_data, aten.threshold_backward),
+    *(aten.tanh_backward, aten.sigmoid_backward, aten.gelu_backward, aten.silu_backward),
+)
+# Ops that add or interleave the arguments named. They are linear if each of those either varies or is zero.
+_TERMS = {
+    aten.add: ("self", "other"),
+    aten.sub: ("self", "other"),
+    aten.where: ("self", "other"),
+    aten.masked_fill: ("self", "value"),
+    aten.constant_pad_nd: ("self", "value"),
+    aten.cat: ("tensors",),
+    aten.stack: ("tensors",),
+    aten.copy: ("src",),
+    aten.scatter_add: ("self", "src"),
+    aten.slice_scatter: ("self", "src"),
+    aten.select_scatter: ("self", "src"),
+    aten.index_put: ("self", "values"),
+}
+
+
+def is_linear(node: fx.Node, varying: Collection[fx.Node]) -> bool:
+    """Whether the node is a linear function of those of its arguments that are in `varying`, taken together."""
+    op, varies = family(node), [operand in varying for operand in operands(node)]
+    if is_item(node) or (is_view(node) and node.target is not aten.view.dtype):
+        return True
+    if op in _PRODUCTS:
+        return sum(varies) == 1
+    if op in _TERMS:
+        given = arguments(node)
+        terms = [
+            term for name in _TERMS[op] for term in (given[name] if isinstance(given[name], list) else [given[name]])
+        ]
+        varying_terms = [term for term in terms if isinstance(term, fx.Node) and term in varying]
+        return len(varying_terms) == sum(varies) and all(term in varying_terms or _is_zero(term) for term in terms)
+    first_only = varies[:1] == [True] and sum(varies) == 1
+    if op is aten._to_copy:
+        return first_only and spec(node).dtype.is_floating_point
+    if op is aten.div:
+        return first_only and node.args[0] in varying and not node.kwargs.get("rounding_mode")
+    return first_only and op in _LINEAR_IN_FIRST
+
+
+def _is_zero(value: object) -> bool:
+    if not isinstance(value, fx.Node):
+        return value == 0
+    source = producer(value)
+    if family(source) in (aten.full, aten.scalar_tensor):
+        return source.args[-1] == 0
+    return family(source) in (aten.zeros, aten.zeros_like)

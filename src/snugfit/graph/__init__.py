@@ -1,0 +1,1 @@
+"""The graph that every stage works on: sizes, tensor specs, nodes, storages and schedules."""

@@ -1,0 +1,157 @@
+"""What a node of a step graph is.
+
+A node is a placeholder, an op, a view of another node, or an item picked from an op with several results. Its `meta`
+holds:
+
+    spec        a `Spec`, a tuple of them (with `None` for results that are no tensors), or `None`
+    slot        placeholders only: the `Slot` that is filled in on each call
+    module      the path of the module that ran it
+    source      the user's line, as "file:number"
+    checkpoint  the user's checkpoint regions around it, outermost first
+    position    its place in forward. A backward node has the position, module and source of the op it serves
+    backward    whether it runs in backward
+"""
+
+import enum
+import operator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import fx
+
+from snugfit._torch import OpOverload, schema
+from snugfit.graph.spec import Spec
+
+aten = torch.ops.aten
+
+ORIGIN = ("module", "source", "checkpoint", "position", "backward")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a placeholder's tensor comes from: the `index`-th of its kind."""
+
+    kind: Literal["parameter", "buffer", "constant", "input", "tangent", "argument"]
+    index: int
+    name: str
+
+
+class Primitive(enum.Enum):
+    """The ops that snugfit adds to ATen's, with their arguments."""
+
+    PAUSE = "pause"  # (outputs): returns to the caller, and resumes with the outputs' gradients
+    HAND_OVER = "hand_over"  # (gradient, slot): gives a finished gradient to autograd
+    TAKE = "take"  # (tensor, dim, outer, whole, start, count, order): a piece of a dim
+    PUT = "put"  # (tensor, piece, dim, outer, whole, start, count): the reverse, in place
+    GATHER_WEIGHT = "gather_weight"  # (shard, rows)
+    GATHER_ROWS = "gather_rows"  # (piece, dim, outer, order)
+    ALL_REDUCE = "all_reduce"  # (partial, order)
+    REDUCE_SCATTER = "reduce_scatter"  # (partial)
+    OWN_SHARD = "own_shard"  # (whole)
+
+    def __call__(self) -> None:
+        raise AssertionError("fx wants callable targets, but only generated code runs a graph")
+
+    @property
+    def __name__(self) -> str:
+        return str(self.value)
+
+
+COLLECTIVES = {Primitive.GATHER_WEIGHT, Primitive.GATHER_ROWS, Primitive.ALL_REDUCE, Primitive.REDUCE_SCATTER}
+
+# The ops that a schedule may run on the memory of their first argument, if that is dead after them.
+IN_PLACE = {
+    aten.add.Tensor: aten.add_.Tensor,
+    aten.mul.Tensor: aten.mul_.Tensor,
+    aten.div.Tensor: aten.div_.Tensor,
+    aten.copy.default: aten.copy_.default,
+    aten.index_add.default: aten.index_add_.default,
+}
+
+
+def spec(node: fx.Node) -> Spec:
+    found = node.meta["spec"]
+    assert isinstance(found, Spec), f"{node} is not one tensor"
+    return found
+
+
+def result_specs(node: fx.Node) -> tuple[Spec | None, ...]:
+    found = node.meta["spec"]
+    return found if isinstance(found, tuple) else (found,)
+
+
+def is_item(node: fx.Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_view(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.is_view
+
+
+def is_op(node: fx.Node) -> bool:
+    """Whether the node does work. Views and items only give a name to memory that exists."""
+    return node.op == "call_function" and not is_view(node) and not is_item(node)
+
+
+def is_random(node: fx.Node) -> bool:
+    if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded not in node.target.tags:
+        return False
+    return bool(arguments(node).get("dropout_p", 1))
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Whether the node matters even if nothing uses its result."""
+    return node.op == "call_function" and (node.meta["spec"] is None or node.target is Primitive.PAUSE)
+
+
+def is_backward(node: fx.Node) -> bool:
+    return bool(node.meta.get("backward"))
+
+
+def operands(node: fx.Node) -> list[fx.Node]:
+    """The node's tensor arguments in order, with repeats."""
+    found: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), found.append)
+    return found
+
+
+def results(node: fx.Node) -> list[fx.Node | None]:
+    """The node that names each of an op's results."""
+    if not isinstance(node.meta["spec"], tuple):
+        return [node if node.meta["spec"] else None]
+    items = {item.args[1]: item for item in node.users}
+    return [items.get(index) for index in range(len(node.meta["spec"]))]
+
+
+def first(node: fx.Node) -> fx.Node:
+    """The first argument: what a view is a view of, or an item an item of."""
+    argument = node.args[0]
+    assert isinstance(argument, fx.Node)
+    return argument
+
+
+def storage(node: fx.Node) -> fx.Node:
+    """The node that owns the memory behind this one."""
+    while is_view(node):
+        node = first(node)
+    return node
+
+
+def producer(node: fx.Node) -> fx.Node:
+    """The op or placeholder that filled the memory behind this node."""
+    node = storage(node)
+    return first(node) if is_item(node) else node
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """An ATen op's arguments by name: those given, in order, and then the defaults."""
+    assert isinstance(node.target, OpOverload)
+    formals = schema(node.target).arguments
+    given = dict(zip((formal.name for formal in formals), node.args, strict=False)) | dict(node.kwargs)
+    return given | {formal.name: formal.default_value for formal in formals if formal.name not in given}
+
+
+def family(node: fx.Node) -> Any:
+    """The op without its overload, such as `aten.add` for `aten.add.Tensor`."""
+    return getattr(node.target, "overloadpacket", node.target)

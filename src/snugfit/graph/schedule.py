@@ -1,0 +1,57 @@
+"""A schedule: the order in which a graph's ops run, some of them twice, and when each storage is freed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from snugfit.graph.nodes import is_op, results, storage
+
+
+class Dataflow:
+    """A graph's ops, with the storages that each reads and writes. Views cost nothing and are looked through."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.ops = [node for node in graph.nodes if is_op(node)]
+        self.index = {op: index for index, op in enumerate(self.ops)}
+        self.reads = {op: tuple(dict.fromkeys(map(storage, op.all_input_nodes))) for op in self.ops}
+        self.writes = {op: tuple(value for value in results(op) if value is not None) for op in self.ops}
+        self.writer = {value: op for op in self.ops for value in self.writes[op]}
+        self.readers: dict[fx.Node, list[fx.Node]] = {value: [] for value in self.writer}
+        for op in self.ops:
+            for value in self.reads[op]:
+                self.readers.setdefault(value, []).append(op)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call in the generated code: a single op, a fused segment, a loop, or a batch of finished gradients."""
+
+    ops: tuple[fx.Node, ...]
+    block: int
+    backward: bool
+    reads: tuple[fx.Node, ...]
+    writes: tuple[fx.Node, ...]  # the storages that it allocates
+    frees: tuple[fx.Node, ...]  # those that are dead after it
+    fused: bool = False
+    in_place: bool = False  # it overwrites its first argument, which is dead after it, and allocates nothing
+    body: "Schedule | None" = None  # a loop's steps
+    chunk: int = 0  # and the largest size of its chunks
+
+    @property
+    def target(self) -> Any:
+        return self.ops[0].target
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: tuple[Step, ...]
+    recomputed: frozenset[fx.Node] = frozenset()
+
+    def walk(self) -> Iterator[tuple[Step, int]]:
+        """Every step, those inside loops too, each with the size of its loop's chunks (0 outside a loop)."""
+        for step in self.steps:
+            yield step, 0
+            if step.body:
+                yield from ((inner, step.chunk) for inner in step.body.steps)

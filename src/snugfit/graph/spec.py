@@ -1,0 +1,73 @@
+"""All that is known of a tensor before it exists."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from snugfit.graph.sizes import Size, Sizes, evaluate, normal
+
+
+@dataclass(frozen=True)
+class Spec:
+    shape: tuple[Size, ...]
+    stride: tuple[Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Spec":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def geometry(self, sizes: Sizes) -> tuple[list[int], list[int]]:
+        """The shape and the strides, as numbers."""
+        return [evaluate(size, sizes) for size in self.shape], [evaluate(step, sizes) for step in self.stride]
+
+    def numel(self, sizes: Sizes) -> int:
+        return math.prod(evaluate(size, sizes) for size in self.shape)
+
+    def nbytes(self, sizes: Sizes) -> int:
+        """The memory that the tensor spans, which for an expanded view is less than its elements take."""
+        shape, stride = self.geometry(sizes)
+        if 0 in shape:
+            return 0
+        return (1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))) * self.dtype.itemsize
+
+    def order(self, sizes: Sizes) -> tuple[int, ...]:
+        return dim_order(*self.geometry(sizes))
+
+    def dense(self, shape: Sequence[Size], order: Sequence[int] | None = None) -> "Spec":
+        """A tensor like this one, of the given shape and without gaps. By default it is contiguous."""
+        strides = dense_strides(shape, range(len(shape)) if order is None else order)
+        return replace(self, shape=tuple(shape), stride=tuple(map(normal, strides)))
+
+    def same_layout(self, other: "Spec") -> bool:
+        """Whether shapes and strides agree, apart from the meaningless strides of dims of size 1."""
+        return self.shape == other.shape and all(
+            size == 1 or ours == theirs
+            for size, ours, theirs in zip(self.shape, self.stride, other.stride, strict=True)
+        )
+
+    def empty(self, sizes: Sizes) -> torch.Tensor:
+        return torch.empty_strided(*self.geometry(sizes), dtype=self.dtype, device=self.device)
+
+
+def dim_order(shape: Sequence[int], stride: Sequence[int]) -> tuple[int, ...]:
+    """The dims from outermost in memory to innermost. Those whose stride says nothing stay where they are."""
+    telling = [dim for dim in range(len(shape)) if shape[dim] > 1 and stride[dim] > 0]
+    by_stride = iter(sorted(telling, key=lambda dim: -stride[dim]))
+    return tuple(next(by_stride) if dim in telling else dim for dim in range(len(shape)))
+
+
+def dense_strides(shape: Sequence[Size], order: Sequence[int]) -> tuple[Size, ...]:
+    strides: list[Size] = [1] * len(shape)
+    step: Size = 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step = step * shape[dim]
+    return tuple(strides)

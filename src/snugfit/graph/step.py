@@ -1,0 +1,58 @@
+"""A training step as one graph, and the loops that a graph may contain."""
+
+from dataclasses import dataclass
+
+from torch import fx
+
+from snugfit.graph.nodes import Primitive, Slot
+from snugfit.graph.sizes import Size, Sizes, symbol
+
+BATCH = symbol("batch")  # on a mesh, this rank's rows
+GLOBAL_BATCH = symbol("global_batch")
+FIRST_ROW = symbol("first_row")  # where this rank's rows start in the global batch
+CHUNK = symbol("chunk")  # inside a loop, the size of the current chunk
+START = symbol("start")  # and where it starts
+SYMBOL_NAMES = tuple(map(str, (BATCH, GLOBAL_BATCH, FIRST_ROW, CHUNK, START)))
+
+
+@dataclass(frozen=True)
+class StepGraph:
+    """Forward, a pause that returns the outputs and receives their gradients, and backward.
+
+    The graph is functional, apart from the `copy_` nodes that write changed buffers back.
+    """
+
+    graph: fx.Graph
+    sizes: Sizes  # each symbol's upper bound
+
+    @property
+    def pause(self) -> fx.Node:
+        (node,) = self.calls(Primitive.PAUSE)
+        return node
+
+    @property
+    def outputs(self) -> list[fx.Node]:
+        return list(self.pause.args)  # type: ignore[arg-type]
+
+    @property
+    def placeholders(self) -> dict[Slot, fx.Node]:
+        return {node.meta["slot"]: node for node in self.graph.nodes if node.op == "placeholder"}
+
+    def calls(self, target: object) -> list[fx.Node]:
+        return [node for node in self.graph.nodes if node.target is target]
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """An op that runs `body` once for each chunk of a factor of size `extent`.
+
+    The body's placeholders are the node's arguments and then its results, which start as zeros and which the body
+    fills or adds to.
+    """
+
+    body: fx.Graph
+    extent: Size
+    __name__ = "loop"
+
+    def __call__(self) -> None:
+        raise AssertionError("fx wants callable targets, but only generated code runs a graph")

@@ -1,0 +1,121 @@
+"""The options of `compile`, checked, completed with their defaults, and agreed between ranks."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from snugfit import _torch
+from snugfit.capture.call import BatchDims, Call
+from snugfit.cost.device import Device, usable_memory
+from snugfit.cost.optimizer import MakeOptimizer
+from snugfit.runtime.ranks import Alone, Ranks
+from snugfit.units import parse_bytes
+
+BACKENDS = ("inductor", "eager")
+
+
+@dataclass(frozen=True)
+class Options:
+    asked: int | None  # the budget as given
+    budget: int  # and no more than is usable
+    usable: int
+    forward: Callable[..., Any] | None
+    optimizer: MakeOptimizer | None
+    backend: str
+    batch_dims: BatchDims
+    figures: Device
+
+
+def check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise ValueError(f"{name} has no values yet. Load or initialise the model before compiling it")
+
+
+def example_call(args: Any, kwargs: Any) -> Call:
+    if not isinstance(args, tuple | list):
+        hint = "kwargs=batch" if isinstance(args, Mapping) else "args=(x,)"
+        raise TypeError(
+            f"args must be a tuple of the call's positional arguments, not {type(args).__name__}: write {hint}"
+        )
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dict of the call's keyword arguments, not {type(kwargs).__name__}")
+    return Call.of(args, kwargs or {})
+
+
+def device_of(model: nn.Module, call: Call) -> torch.device:
+    """Where the step runs. Stray scalars may sit on the CPU beside a model on a GPU."""
+    devices = {tensor.device for tensor in (*model.parameters(), *call.tensors) if tensor.ndim or not tensor.is_cpu}
+    accelerators = devices - {torch.device("cpu")}
+    if len(accelerators) > 1:
+        raise ValueError(f"the model and its inputs must be on one device, and are on {sorted(map(str, devices))}")
+    return accelerators.pop() if accelerators else torch.device("cpu")
+
+
+def resolve(
+    model: nn.Module,
+    call: Call,
+    ranks: Ranks | Alone,
+    memory: float | str | None,
+    forward: Callable[..., Any] | None,
+    optimizer: MakeOptimizer | None,
+    backend: str | None,
+    batch_dims: BatchDims | None,
+) -> Options:
+    with ranks.failing_together():
+        asked = None if memory is None else parse_bytes(memory)
+        _check(model, call, ranks, forward, optimizer, backend, batch_dims)
+        device = device_of(model, call)
+        figures = Device.nominal(device)
+        has_toolchain = backend != "eager" and _torch.inductor_has_toolchain(device.type)
+        if backend == "inductor" and not has_toolchain:
+            needed = "a C++ compiler" if device.type == "cpu" else "Triton"
+            raise ValueError(
+                f"backend='inductor' needs {needed}, and none was found. Install it, or use backend='eager'"
+            )
+    ranks.require_same(
+        "the options of compile",
+        [f"{memory=}" if asked is None else f"memory={asked}", f"{backend=}", f"{batch_dims=}"],
+    )
+    held = sum(_torch.local_shard(tensor).nbytes for tensor in (*model.parameters(), *model.buffers(), *call.tensors))
+    usable = min(ranks.gather(usable_memory(device, held, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))))
+    backend = "inductor" if all(ranks.gather(has_toolchain)) else "eager"
+    return Options(
+        asked,
+        min(asked or usable, usable),
+        usable,
+        forward,
+        optimizer,
+        backend,
+        batch_dims or {},
+        ranks.gather(figures)[0],
+    )
+
+
+def _check(
+    model: nn.Module, call: Call, ranks: Ranks | Alone, forward: Any, optimizer: Any, backend: Any, batch_dims: Any
+) -> None:
+    if forward is not None and not callable(forward):
+        raise TypeError(f"forward must be a function of the model and its inputs, not {type(forward).__name__}")
+    if optimizer is not None and not callable(optimizer):
+        raise TypeError(
+            f"optimizer must make an optimizer from parameters, and {type(optimizer).__name__} does not. "
+            "Pass the class, or something like functools.partial(torch.optim.AdamW, fused=True)"
+        )
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS} or None, not {backend!r}")
+    if not isinstance(batch_dims, Mapping | None):
+        raise TypeError(f"batch_dims must map an input's name or position to a dim, not be {type(batch_dims).__name__}")
+    known = [key for key, _, _ in call.form.arguments]
+    for key, dim in (batch_dims or {}).items():
+        if key not in known or not isinstance(dim, int | None):
+            raise ValueError(f"batch_dims has {key!r}: {dim!r}, but it maps one of the inputs {known} to a dim or None")
+    sharded = [name for name, parameter in model.named_parameters() if _torch.local_shard(parameter) is not parameter]
+    if sharded and isinstance(ranks, Alone):
+        raise ValueError(f"{sharded[0]} is sharded over a mesh, so compile needs that mesh as mesh=")

@@ -1,0 +1,1 @@
+"""What a person sees: the plan, its summary, and the reasons for a refusal."""

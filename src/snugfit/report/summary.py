@@ -1,0 +1,101 @@
+"""Puts the search's choices into words."""
+
+from collections.abc import Mapping
+
+from torch import fx
+
+from snugfit.cost.simulator import live_values
+from snugfit.errors import BudgetError
+from snugfit.graph.nodes import Primitive, family, is_backward, producer, spec
+from snugfit.graph.sizes import Sizes, evaluate
+from snugfit.search.choice import Choice
+from snugfit.units import format_bytes
+
+_LARGEST_SHOWN = 4
+
+
+def details(fresh: Choice, accumulating: Choice, sizes: Sizes, backend: str, segments: int) -> dict[str, str]:
+    lines = {
+        "at the peak": _breakdown(max(fresh, accumulating, key=lambda choice: choice.peak)),
+        "sizes": ", ".join(f"{name} <= {size}" for name, size in sizes.items()) or "fixed",
+        "recomputed": _recomputation(fresh),
+    }
+    if accumulating is not fresh:
+        lines["accumulating"] = f"recomputes {_recomputation(accumulating)}"
+    for step in fresh.schedule.steps:
+        if step.body:
+            extent = evaluate(step.target.extent, fresh.costs.sizes)
+            what = step.ops[0].meta["module"] or "the head"
+            lines["chunked"] = f"{what} and what follows it, in {-(-extent // step.chunk)} chunks of {step.chunk} rows"
+    if fresh.costs.ranks > 1:
+        gathers = [step.backward for step in fresh.schedule.steps if step.target is Primitive.GATHER_WEIGHT]
+        lines["sharded"] = (
+            f"batch and weights over {fresh.costs.ranks} ranks; "
+            f"{gathers.count(False)} gathers in forward, {gathers.count(True)} in backward"
+        )
+    return lines | {"backend": f"{backend}, {segments} distinct segments" if segments else backend}
+
+
+def refusal(smallest: Choice, budget: int, asked: int | None, has_forward: bool) -> BudgetError:
+    """`budget` is less than what was `asked` for if the device has less."""
+    given = format_bytes(budget) + ("" if budget == asked else " that are usable on the device")
+    lines = [
+        f"the step needs {format_bytes(smallest.needs)} ({smallest.needs:,} bytes), more than the {given}.",
+        f"At the peak of the smallest plan: {_breakdown(smallest)}.",
+    ]
+    if largest := sorted(_values_at_peak(smallest), key=smallest.costs.bytes, reverse=True)[:_LARGEST_SHOWN]:
+        lines += ["Its largest activations:", *(f"  {_describe(value, smallest)}" for value in largest)]
+    timeline = smallest.timeline
+    if timeline.returned > 0.1 * (smallest.peak - timeline.resident.always - timeline.resident.gradients):
+        example = (
+            "forward= return only the loss" if has_forward else "forward=lambda model, **batch: model(**batch).loss"
+        )
+        lines.append(
+            f"The outputs take {format_bytes(timeline.returned)}, and their gradients as much again. If only the loss "
+            f"is needed, {'let' if has_forward else 'pass'} {example}, so that the rest need never exist whole."
+        )
+    return BudgetError("\n".join(lines), smallest.needs)
+
+
+def _peak_step(choice: Choice) -> int | None:
+    """The index of the step at the peak, or None if that is in the optimizer's step."""
+    memory = choice.timeline.memory(choice.accumulating)
+    return memory.index(max(memory)) if max(memory) >= choice.timeline.optimizer_peak else None
+
+
+def _values_at_peak(choice: Choice) -> list[fx.Node]:
+    index = _peak_step(choice)
+    return [] if index is None else live_values(choice.schedule, index)
+
+
+def _breakdown(choice: Choice) -> str:
+    timeline, resident, index = choice.timeline, choice.timeline.resident, _peak_step(choice)
+    all_gradients = index is None or choice.accumulating
+    parts: Mapping[str, int] = {
+        "weights": resident.weights,
+        "gradients": resident.gradients if all_gradients else timeline.handed_over[index or 0],
+        "optimizer state": resident.optimizer.state,
+        "optimizer temporaries": resident.optimizer.temporaries if index is None else 0,
+        "activations": timeline.returned if index is None else timeline.live[index],
+        "inputs": resident.inputs,
+    }
+    return ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items() if size > choice.peak / 1000)
+
+
+def _recomputation(choice: Choice) -> str:
+    ops = choice.schedule.recomputed
+    if not ops:
+        return "nothing"
+    kernels = sum(step.backward and not step.fused and step.ops[0] in ops for step in choice.schedule.steps)
+    forward = sum(not is_backward(op) for step in choice.schedule.steps if not step.backward for op in step.ops)
+    fused = f", {len(ops) - kernels} of them inside fused segments" if kernels < len(ops) else ""
+    return f"{len(ops)} of forward's {forward} ops{fused}"
+
+
+def _describe(value: fx.Node, choice: Choice) -> str:
+    shape, _ = spec(value).geometry(choice.costs.sizes)
+    op = producer(value)
+    what = "an output's gradient" if op.target is Primitive.PAUSE else family(op).__name__
+    place = f" in {op.meta['module']}" if op.meta["module"] else ""
+    phase = "backward of " if is_backward(op) else ""
+    return f"{format_bytes(choice.costs.bytes(value)):>10}  {shape} from {what}{place} ({phase}{op.meta['source']})"

@@ -1,0 +1,59 @@
+"""Random numbers that backward can draw again. Generated code runs a random op under `with draws.at(key, device)`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+
+
+class ReplayedDraws:
+    """On one device: forward draws from the default generator, as eager does, and backward rewinds it for a moment."""
+
+    def __init__(self) -> None:
+        self._states: dict[int, torch.Tensor] = {}
+
+    @contextlib.contextmanager
+    def at(self, key: int, device: torch.device) -> Iterator[None]:
+        if key in self._states:
+            with _borrowed_generator(device) as generator:
+                generator.set_state(self._states[key])
+                yield
+        else:
+            self._states[key] = _default_generator(device).get_state()
+            yield
+
+
+class SeededDraws:
+    """On a mesh: ranks draw the same numbers for a tensor that all hold, and different ones for their own rows.
+
+    That holds however the ranks were seeded, since every draw of a call is derived from one seed of rank 0.
+    """
+
+    def __init__(self, rank: int, from_rank_0: Callable[[int], int]) -> None:
+        self._rank, self._from_rank_0 = rank, from_rank_0
+
+    @functools.cached_property
+    def _seed(self) -> int:
+        return self._from_rank_0(int(torch.randint(1 << 60, (), device="cpu")))
+
+    @contextlib.contextmanager
+    def at(self, key: int, device: torch.device, own_rows: bool = False) -> Iterator[None]:
+        seed = hash((self._seed, key, self._rank + 1 if own_rows else 0))
+        with _borrowed_generator(device) as generator:
+            generator.manual_seed(seed)
+            yield
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+@contextlib.contextmanager
+def _borrowed_generator(device: torch.device) -> Iterator[torch.Generator]:
+    generator = _default_generator(device)
+    state = generator.get_state()
+    try:
+        yield generator
+    finally:
+        generator.set_state(state)

@@ -1,0 +1,62 @@
+"""The module that `compile` returns."""
+
+from typing import Any, Self
+
+from torch import nn
+
+from snugfit.capture.call import Call
+from snugfit.report.plan import Plan
+from snugfit.runtime.dispatch import Dispatcher
+
+_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+
+
+class CompiledModule(nn.Module):
+    """Runs the model's step by plan. It shares the model's parameters, buffers, children and mode."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__()
+        vars(self).update({name: vars(dispatcher.model)[name] for name in _SHARED}, _dispatcher=dispatcher)
+
+    @property
+    def plan(self) -> Plan:
+        """The plan for the example inputs."""
+        return self.plans[0]
+
+    @property
+    def plans(self) -> list[Plan]:
+        """Every plan made so far, oldest first."""
+        return [program.plan for program in self._dispatcher.programs]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._dispatcher.run(Call.of(args, kwargs))
+
+    @property
+    def training(self) -> bool:
+        return original(self).training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        if "_dispatcher" in vars(self):  # and not while nn.Module sets its default
+            original(self).training = mode
+
+    def train(self, mode: bool = True) -> Self:
+        original(self).train(mode)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return original(self).state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return original(self).load_state_dict(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """The model's other attributes, such as its `config`, can be read here too."""
+        if name.startswith("__") or "_dispatcher" not in vars(self):
+            raise AttributeError(name)
+        return getattr(original(self), name)
+
+
+def original(model: nn.Module) -> nn.Module:
+    """The model itself, whether or not it comes compiled."""
+    return vars(model)["_dispatcher"].model if isinstance(model, CompiledModule) else model  # type: ignore[no-any-return]

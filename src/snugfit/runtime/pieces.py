@@ -1,0 +1,44 @@
+"""Pieces of tensors, for the loops of generated code and for a rank's rows.
+
+A piece is `count` entries from `start` on, of a factor of size `whole`. The factor lies in `dim`, behind `outer` others.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from snugfit.graph.spec import dense_strides
+
+
+def chunks(extent: int, largest: int) -> Iterator[tuple[int, int]]:
+    """The start and size of each chunk. They differ by one at most, so that none is needlessly small."""
+    count = -(-extent // largest)
+    size, larger = divmod(extent, count)
+    return ((index * size + min(index, larger), size + (index < larger)) for index in range(count))
+
+
+def take(tensor: Tensor, dim: int, outer: int, whole: int, start: int, count: int, order: Sequence[int]) -> Tensor:
+    """The piece, without gaps when its dims are put in `order`. It is a view where it can be."""
+    return dense(_window(tensor, dim, outer, whole, start, count).flatten(dim, dim + 2), order)
+
+
+def put(tensor: Tensor, piece: Tensor, dim: int, outer: int, whole: int, start: int, count: int) -> None:
+    window = _window(tensor, dim, outer, whole, start, count)
+    window.copy_(piece.unflatten(dim, window.shape[dim : dim + 3]))
+
+
+def zeros(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty_strided(shape, stride, dtype=dtype, device=device).zero_()
+
+
+def empty(like: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+    return like.new_empty_strided(shape, dense_strides(shape, order))
+
+
+def dense(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    return tensor if tensor.permute(order).is_contiguous() else empty(tensor, tensor.shape, order).copy_(tensor)
+
+
+def _window(tensor: Tensor, dim: int, outer: int, whole: int, start: int, count: int) -> Tensor:
+    return tensor.unflatten(dim, (outer, whole, tensor.shape[dim] // (outer * whole))).narrow(dim + 1, start, count)

@@ -1,0 +1,54 @@
+"""A plan that is ready to run, for calls of one form."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from snugfit.capture.pipeline import Capture
+from snugfit.capture.state import ModelState
+from snugfit.errors import BudgetError
+from snugfit.graph.nodes import Slot
+from snugfit.report.plan import Plan
+from snugfit.runtime.routine import Routine
+from snugfit.units import format_bytes
+
+
+@dataclass(frozen=True)
+class Program:
+    plan: Plan
+    capture: Capture
+    device: torch.device
+    rows: int  # on a mesh, the most rows that a rank may have
+    fresh: Routine  # for a call that finds no gradients, and may use their room
+    accumulating: Routine
+    gradient_bytes: int
+    lavish_bytes: int  # the peak of the fastest plan of all
+
+    def tensors(self, state: ModelState, inputs: Sequence[Tensor]) -> dict[Slot, Tensor]:
+        by_kind = {
+            "parameter": list(state.parameters.values()),
+            "buffer": list(state.buffers.values()),
+            "constant": self.capture.constants,
+            "input": inputs,
+        }
+        return {slot: by_kind[slot.kind][slot.index] for slot in self.capture.slots}
+
+    def check_room_beside(self, held: int, worst_backward: int) -> None:
+        """Refuse a call that would not fit beside earlier ones that still wait for their backward.
+
+        Those hold `held` bytes, and the backward of one of them needs up to `worst_backward` bytes on top of that.
+        """
+        needed = held + self.accumulating.accumulating_peak
+        if self.accumulating.stages:
+            # Autograd holds one call's gradients until it has the other's too.
+            needed = max(needed, held + self.accumulating.waiting + worst_backward) + self.gradient_bytes
+        if needed > self.plan.budget:
+            raise BudgetError(
+                f"this forward needs {format_bytes(needed)} beside the earlier ones that still wait for their "
+                f"backward, and the budget is {format_bytes(self.plan.budget)}. Call backward first, or make calls "
+                "that need no gradients under torch.no_grad(), or make all the calls inside forward=, where they are "
+                "planned together",
+                minimum=max(needed, 2 * self.lavish_bytes + held + self.gradient_bytes),
+            )

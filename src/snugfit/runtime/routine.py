@@ -1,0 +1,63 @@
+"""A schedule's generated code, loaded, with what the bridge to autograd must know about it."""
+
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit.emit.inductor import segment
+from snugfit.emit.kernel import execute
+from snugfit.emit.program import Source
+from snugfit.graph.edit import descendants
+from snugfit.graph.nodes import Primitive, Slot, storage
+from snugfit.runtime import pieces
+from snugfit.search.choice import Choice
+
+
+@dataclass(frozen=True)
+class Routine:
+    start: Callable[..., Generator[Any, None, None]]
+    slots: tuple[Slot, ...]  # the tensors that it takes
+    stages: tuple[tuple[Slot, ...], ...]  # whose gradients it yields, each time that it is resumed
+    reached_by: Mapping[int, frozenset[Slot]]  # for each differentiable output, the gradients that depend on it
+    reread_slots: tuple[Slot, ...]  # what backward reads again, and so must not change in between
+    reread_outputs: tuple[int, ...]
+    waiting: int  # the bytes that it holds between forward and backward
+    accumulating_peak: int
+
+
+def load(source: Source, choices: Mapping[str, Choice], device: torch.device) -> dict[str, Routine]:
+    helpers = {"take": pieces.take, "put": pieces.put, "chunks": pieces.chunks, "zeros": pieces.zeros}
+    namespace = execute(source.text, {"device": device, **helpers})
+    namespace |= {name: segment(kernel, torch.get_num_threads()) for name, kernel in source.segments.items()}
+    return {name: _routine(namespace[name], source.slots, choice) for name, choice in choices.items()}
+
+
+def _routine(start: Callable[..., Any], slots: tuple[Slot, ...], choice: Choice) -> Routine:
+    steps, timeline = choice.schedule.steps, choice.timeline
+    (pause,) = (step.ops[0] for step in steps if step.target is Primitive.PAUSE)
+    hand_overs: list[dict[fx.Node, Any]] = [
+        {op: op.args[1] for op in step.ops} for step in steps if step.target is Primitive.HAND_OVER
+    ]
+    slot_of = {op: slot for stage in hand_overs for op, slot in stage.items()}
+    # A gradient that depends on no tangent, as a custom backward may give, belongs to every output.
+    constant = slot_of.keys() - descendants([pause])
+    reached_by = {
+        item.args[1]: frozenset(slot_of[op] for op in descendants([item]) & slot_of.keys() | constant)
+        for item in pause.users
+    }
+    reread = {value for step in steps if step.backward for value in step.reads}
+    return Routine(
+        start,
+        slots,
+        stages=tuple(tuple(stage.values()) for stage in hand_overs),
+        reached_by=reached_by,  # type: ignore[arg-type]
+        reread_slots=tuple(value.meta["slot"] for value in reread if value.op == "placeholder"),
+        reread_outputs=tuple(
+            i for i, out in enumerate(pause.args) if isinstance(out, fx.Node) and storage(out) in reread
+        ),
+        waiting=timeline.waiting + timeline.resident.inputs,
+        accumulating_peak=timeline.peak(accumulating=True),
+    )

@@ -1,0 +1,134 @@
+"""The frontier of step time against peak memory. It does not depend on the budget, which only picks a point on it.
+
+Each block has a few options, one for each price of a byte. An option takes `time`, leaves `saved` bytes for its
+backward, and needs `worst` bytes at its own worst moment, beside what earlier blocks have saved. So from the last block
+to the first,
+
+    peak(i) = max(worst(i), saved(i) + peak(i + 1)),
+
+and a dynamic program keeps the pairs of peak and time that no other pair beats.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from snugfit.cost.resident import Resident
+from snugfit.cost.simulator import Timeline, live_values, simulate
+from snugfit.graph.nodes import Primitive
+from snugfit.graph.schedule import Schedule
+from snugfit.graph.sizes import evaluate
+from snugfit.graph.step import Loop
+from snugfit.search.blocks import Blocks, partitions
+from snugfit.search.recomputation import recomputation_choices
+from snugfit.search.scheduling import Decisions, Scheduler
+
+_POINTS = 192  # kept on a frontier
+_SMALLEST_CHUNK = 16
+_CHUNK_OPTIONS = 9
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A point on the frontier. Its peak is the dynamic program's proposal, for the simulator to confirm."""
+
+    seconds: float
+    peak: int
+    scheduler: Scheduler
+    options: Sequence[Decisions]
+    picks: Sequence[int]  # each block's option
+
+    def schedule(self) -> Schedule:
+        blocks = self.options[0].blocks
+        chosen = [self.options[pick] for pick in self.picks]
+        recomputed = frozenset(op for op, block in blocks.items() if op in chosen[block].recomputed)
+        chunks = {loop: chosen[blocks[loop]].chunks[loop] for loop in self.options[0].chunks}
+        return self.scheduler.schedule(Decisions(blocks, recomputed, chunks))
+
+
+def frontiers(schedulers: Sequence[Scheduler], resident: Resident) -> dict[bool, list[Candidate]]:
+    """The candidates, fastest first, for a call that accumulates gradients (True) and one that finds none (False)."""
+    found: dict[bool, list[Candidate]] = {False: [], True: []}
+    for scheduler in schedulers:
+        for blocks in partitions(scheduler.flow, scheduler.costs):
+            options = _options(scheduler, blocks)
+            schedules = [scheduler.schedule(option) for option in options]
+            timelines = [simulate(schedule, scheduler.costs, resident) for schedule in schedules]
+            saved = np.array([_saved_by_block(scheduler, blocks, schedule) for schedule in schedules])
+            for accumulating, candidates in found.items():
+                seconds, worst = zip(
+                    *map(_by_block, schedules, timelines, saved, [accumulating] * len(options)), strict=True
+                )
+                for total, peak, picks in _best_mixes(np.array(seconds), np.array(worst), saved):
+                    candidates.append(
+                        Candidate(total, max(peak, timelines[0].optimizer_peak), scheduler, options, picks)
+                    )
+    return {
+        accumulating: [candidates[i] for i in _unbeaten(*np.array([(c.seconds, c.peak) for c in candidates]).T)]
+        for accumulating, candidates in found.items()
+    }
+
+
+def _options(scheduler: Scheduler, blocks: Blocks) -> list[Decisions]:
+    """Decisions from the most lavish to the most frugal. Each gives every block one option."""
+    recomputed = recomputation_choices(scheduler.flow, blocks, scheduler.costs, scheduler.fusable)
+    loops = {op: evaluate(op.target.extent, scheduler.costs.sizes) for op in blocks if isinstance(op.target, Loop)}
+    count = max(len(recomputed), _CHUNK_OPTIONS if loops else 0)
+
+    def chunk(extent: int, option: int) -> int:
+        smallest = _SMALLEST_CHUNK if extent > 4 * _SMALLEST_CHUNK else 1
+        return max(-(-extent // 2 ** (option + 1)), smallest)
+
+    return [
+        Decisions(
+            blocks, recomputed[min(k, len(recomputed) - 1)], {op: chunk(extent, k) for op, extent in loops.items()}
+        )
+        for k in range(count)
+    ]
+
+
+def _saved_by_block(scheduler: Scheduler, blocks: Blocks, schedule: Schedule) -> list[int]:
+    """A value held for backward counts for the last block that reads it there, which is the earliest."""
+    saved = [0] * (max(blocks.values()) + 1)
+    pause = next(index for index, step in enumerate(schedule.steps) if step.target is Primitive.PAUSE)
+    last_reader = {value: step.block for step in schedule.steps[pause + 1 :] for value in step.reads}
+    for value in live_values(schedule, pause):
+        saved[last_reader.get(value, blocks[scheduler.flow.writer[value]])] += scheduler.costs.bytes(value)
+    return saved
+
+
+def _by_block(
+    schedule: Schedule, timeline: Timeline, saved: np.ndarray, accumulating: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each block's time, and its worst moment less what earlier blocks have saved."""
+    blocks = [step.block for step in schedule.steps]
+    worst = np.zeros(len(saved), dtype=np.int64)
+    np.maximum.at(worst, blocks, timeline.memory(accumulating))
+    return np.bincount(blocks, timeline.seconds, len(saved)), worst - (np.cumsum(saved) - saved)
+
+
+def _best_mixes(seconds: np.ndarray, worst: np.ndarray, saved: np.ndarray) -> Iterator[tuple[float, int, list[int]]]:
+    """The dynamic program. Each argument has a row for each option and a column for each block."""
+    times, peaks = np.zeros(1), np.zeros(1, dtype=np.int64)
+    trail = []
+    for block in reversed(range(seconds.shape[1])):
+        mixed_times = (seconds[:, block, None] + times).ravel()
+        mixed_peaks = np.maximum(worst[:, block, None], saved[:, block, None] + peaks).ravel()
+        kept = _unbeaten(mixed_times, mixed_peaks)
+        trail.append(np.divmod(kept, len(times)))
+        times, peaks = mixed_times[kept], mixed_peaks[kept]
+    for point, (total, peak) in enumerate(zip(times, peaks, strict=True)):
+        picks = []
+        for options, rests in reversed(trail):
+            picks.append(int(options[point]))
+            point = rests[point]
+        yield float(total), int(peak), picks
+
+
+def _unbeaten(times: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+    """The indices of the points that are smaller than every faster one, fastest first, thinned to `_POINTS`."""
+    order = np.lexsort((peaks, times.round(12)))
+    smallest_yet = np.minimum.accumulate(peaks[order])
+    kept = order[np.concatenate(([True], smallest_yet[1:] < smallest_yet[:-1]))]
+    return kept[np.unique(np.linspace(0, len(kept) - 1, _POINTS).round().astype(int))]

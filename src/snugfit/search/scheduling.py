@@ -1,0 +1,126 @@
+"""From decisions to a schedule: the order of ops, the recomputation among them, fused segments, and frees."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from torch import fx
+
+from snugfit.cost.kernels import Costs
+from snugfit.graph.edit import reachable
+from snugfit.graph.nodes import IN_PLACE, Primitive, first, has_effect, is_backward, is_random, operands, spec, storage
+from snugfit.graph.schedule import Dataflow, Schedule, Step
+from snugfit.graph.step import Loop
+from snugfit.search.blocks import Blocks
+from snugfit.search.fusion import fuse, is_fusable
+
+# Each hand-over is a trip through autograd, so small gradients wait until this many bytes can go together.
+_HAND_OVER_BYTES = 256 << 10
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """All that the search chooses for one graph."""
+
+    blocks: Blocks
+    recomputed: frozenset[fx.Node]
+    chunks: Mapping[fx.Node, int]  # each loop's largest chunk
+
+
+class Scheduler:
+    """Makes the schedules of one graph."""
+
+    def __init__(self, graph: fx.Graph, costs: Costs, fusing: bool) -> None:
+        self.flow, self.costs = Dataflow(graph), costs
+        self.fusable = set(filter(is_fusable, self.flow.ops)) if fusing else set()
+        self._fusing = fusing
+        self._bodies: dict[tuple[Loop, int], Schedule] = {}
+
+    def schedule(self, decisions: Decisions) -> Schedule:
+        calls = []
+        for (backward, block), ops in itertools.groupby(
+            self.flow.ops, lambda op: (is_backward(op), decisions.blocks[op])
+        ):
+            order = list(self._with_recomputation(list(ops), decisions.recomputed) if backward else ops)
+            groups = _batch_hand_overs(fuse(order, self.flow, self.costs, self.fusable), self.costs)
+            calls += [(group, block, backward) for group in groups]
+
+        pauses = (op for op in self.flow.ops if op.target is Primitive.PAUSE)
+        live = {value for pause in pauses for value in self.flow.reads[pause]}  # the caller holds the outputs
+        steps = []
+        for ops, block, backward in reversed(calls):
+            if needed := self._needed(ops, live):
+                steps.append(self._step(needed, block, backward, live, decisions))
+        recomputed = frozenset(op for step in steps if step.backward for op in step.ops if not is_backward(op))
+        return Schedule(tuple(reversed(steps)), recomputed)
+
+    def _needed(self, ops: list[fx.Node], live: set[fx.Node]) -> list[fx.Node]:
+        """Forward can skip an op whose results only backward reads, and recomputes."""
+        needed, read = [], set[fx.Node]()
+        for op in reversed(ops):
+            if any(value in live or value in read for value in self.flow.writes[op]) or has_effect(op) or is_random(op):
+                needed.append(op)
+                read.update(self.flow.reads[op])
+        return needed[::-1]
+
+    def _with_recomputation(self, ops: list[fx.Node], recomputed: frozenset[fx.Node]) -> Iterator[fx.Node]:
+        """A block's backward ops, with each recomputed op just before the first that needs it."""
+        pending = set(recomputed)
+
+        def missing(op: fx.Node) -> list[fx.Node]:
+            return [writer for value in self.flow.reads[op] if (writer := self.flow.writer.get(value)) in pending]  # type: ignore[misc]
+
+        for op in ops:
+            needed = reachable(missing(op), missing)
+            pending -= needed
+            yield from sorted(needed, key=self.flow.index.__getitem__)
+            yield op
+
+    def _step(self, ops: list[fx.Node], block: int, backward: bool, live: set[fx.Node], decisions: Decisions) -> Step:
+        """Called from the last step to the first. `live` has the storages that later steps read, and is updated."""
+        flow, op = self.flow, ops[0]
+        fused = len(ops) > 1 and op in self.fusable
+        made = [value for member in ops for value in flow.writes[member]]
+        reads = tuple(dict.fromkeys(value for member in ops for value in flow.reads[member] if value not in made))
+        writes = tuple(value for value in made if value in live or not fused)
+        frees = tuple(value for value in reads + writes if value not in live and value in flow.writer)
+        live.difference_update(made)
+        live.update(reads)
+        if isinstance(op.target, Loop):
+            chunk = decisions.chunks[op]
+            return Step((op,), block, backward, reads, writes, frees, body=self._body(op.target, chunk), chunk=chunk)
+        return Step(
+            tuple(ops), block, backward, reads, writes, frees, fused, not fused and self._can_overwrite(op, frees)
+        )
+
+    def _can_overwrite(self, op: fx.Node, frees: tuple[fx.Node, ...]) -> bool:
+        if op.target not in IN_PLACE or not isinstance(op.args[0], fx.Node) or storage(first(op)) not in frees:
+            return False
+        target, (_, *others) = storage(first(op)), map(storage, operands(op))
+        # The caller owns a tangent, autograd a gradient that was handed over, and a piece may be a view of its whole.
+        users = [self.flow.writer[target], *self.flow.readers[target]]
+        borrowed = users[0].target in (Primitive.PAUSE, Primitive.TAKE) or any(
+            u.target is Primitive.HAND_OVER for u in users
+        )
+        alike = spec(first(op)).same_layout(spec(op)) and spec(first(op)).dtype == spec(op).dtype
+        return alike and not borrowed and target not in others and self.costs.bytes(target) == self.costs.bytes(op)
+
+    def _body(self, loop: Loop, chunk: int) -> Schedule:
+        if (loop, chunk) not in self._bodies:
+            inner = Scheduler(loop.body, self.costs.in_chunk(chunk), self._fusing)
+            self._bodies[loop, chunk] = inner.schedule(Decisions(dict.fromkeys(inner.flow.ops, 0), frozenset(), {}))
+        return self._bodies[loop, chunk]
+
+
+def _batch_hand_overs(groups: list[list[fx.Node]], costs: Costs) -> Iterator[list[fx.Node]]:
+    waiting: list[fx.Node] = []
+    for group in groups:
+        if group[0].target is not Primitive.HAND_OVER:
+            yield group
+            continue
+        waiting += group
+        if sum(costs.bytes(first(op)) for op in waiting) >= _HAND_OVER_BYTES:
+            yield waiting
+            waiting = []
+    if waiting:
+        yield waiting
