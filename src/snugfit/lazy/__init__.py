@@ -1,0 +1,1 @@
+"""Tensors that record how to build themselves."""
