@@ -7,12 +7,13 @@ from snugfit.errors import BudgetError, CaptureError, PlanError, RankMismatchErr
 
 if TYPE_CHECKING:
     from snugfit.api import compile
+    from snugfit.checkpoint_module import CheckpointModule
     from snugfit.report.plan import Plan
 
-__all__ = ["BudgetError", "CaptureError", "Plan", "PlanError", "RankMismatchError", "SnugfitError", "compile"]
+__all__ = ["BudgetError", "CaptureError", "CheckpointModule", "Plan", "PlanError", "RankMismatchError", "SnugfitError", "compile"]
 
 # Imported on first use, so that `snugfit --help` need not wait for torch.
-_HOMES = {"compile": "snugfit.api", "Plan": "snugfit.report.plan"}
+_HOMES = {"CheckpointModule": "snugfit.checkpoint_module", "compile": "snugfit.api", "Plan": "snugfit.report.plan"}
 
 
 def __getattr__(name: str) -> Any:

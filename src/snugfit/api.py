@@ -106,6 +106,7 @@ class _Pipeline:
             costs = Costs(chosen.figures, step.sizes, ranks.size)
             copied = [index for index, form in enumerate(request.form.inputs) if not form.dense]
             resident = resident_memory(step, costs, self.trained, chosen.optimizer, copied)
+        ranks.require_same("what their models compute", step.outline(), "All must have one model, mode and set of flags")
         resident = max(ranks.gather(resident), key=lambda found: found.always)
 
         schedulers = [Scheduler(variant.graph, costs, fusing) for variant in (step, chunked(step)) if variant]
@@ -123,7 +124,7 @@ class _Pipeline:
 
         source = generate({name: choice.schedule for name, choice in choices.items()}, step.sizes, device, on_mesh)
         routines = load(source, choices, device)
-        placements = {}
+        placements = {name: ranks.placements(parameter.shape) for name, parameter in parameters.items()}
         plan = Plan(
             peak_memory=max(fresh.peak, accumulating.peak),
             step_time=sum(fresh.timeline.seconds) + resident.optimizer.seconds,

@@ -79,8 +79,9 @@ def _dropout(x: Tensor, p: float, train: bool | None, eager_draws: bool) -> Any:
     if train is False or p == 1 or (eager_draws and not x.is_cpu):  # a GPU's fused kernel draws in its own way
         return NotImplemented
     like = torch.empty_like(x)
-    order = range(x.ndim) if like.is_contiguous() else like.dim_order()
-    mask = aten.bernoulli.p(torch.empty_permuted(x.shape, list(order), dtype=torch.bool, device=x.device), 1 - p)
+    order = list(range(x.ndim) if like.is_contiguous() else like.dim_order())  # eager draws in the order of memory
+    mask = aten.bernoulli.p(torch.empty([x.shape[dim] for dim in order], dtype=torch.bool, device=x.device), 1 - p)
+    mask = mask.permute([order.index(dim) for dim in range(x.ndim)])
     return aten.native_dropout_backward(x, mask, 1 / (1 - p)), mask
 
 

@@ -33,6 +33,8 @@ def _before_reshapes(node: fx.Node) -> fx.Node:
 def _equivalent(node: fx.Node, step: StepGraph) -> fx.Node | None:
     if node.target in _IDENTITIES:
         return first(node)
+    if node.target is aten.permute.default and node.args[1] == list(range(spec(node).ndim)):
+        return first(node)
     if node.target is aten.t.default and first(node).target is aten.t.default:
         return first(first(node))
     if node.target in _IDENTITIES_IF_ALIKE and spec(node).same_layout(spec(first(node))):

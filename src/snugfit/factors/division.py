@@ -75,7 +75,7 @@ class Cut:
         """Add the op that computes one piece of `node`. `operand` supplies each argument in the layout needed."""
         layouts = iter(division.operands)
         piece = add_copy(graph, node, lambda argument: operand(argument, next(layouts)))
-        for position, (name, value) in enumerate(arguments(node).items()):
+        for position, (name, value) in enumerate(arguments(node).items() if division.sizes else ()):
             if name in division.sizes:
                 dim = division.sizes[name].dim
                 sizes = [self._shrunk(size) if i == dim else size for i, size in enumerate(_as_list(value))]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from snugfit.graph.nodes import Primitive, Slot
+from snugfit.graph.nodes import Primitive, Slot, spec
 from snugfit.graph.sizes import Size, Sizes, symbol
 
 BATCH = symbol("batch")  # on a mesh, this rank's rows
@@ -41,6 +41,10 @@ class StepGraph:
     def calls(self, target: object) -> list[fx.Node]:
         return [node for node in self.graph.nodes if node.target is target]
 
+    def outline(self) -> list[str]:
+        """A line for each node, equal on two ranks exactly when their graphs are."""
+        return [_outline(node) for node in self.graph.nodes]
+
 
 @dataclass(frozen=True, eq=False)
 class Loop:
@@ -56,3 +60,10 @@ class Loop:
 
     def __call__(self) -> None:
         raise AssertionError("fx wants callable targets, but only generated code runs a graph")
+
+
+def _outline(node: fx.Node) -> str:
+    if node.op == "placeholder":
+        return f"{node.meta['slot'].name} of shape {list(spec(node).shape)} and {spec(node).dtype}"
+    options = {name: value for name, value in node.kwargs.items() if name != "device"}
+    return f"{node.target.__name__}{node.args}{options or ''} in {node.meta['module'] or 'the model'}"  # type: ignore[union-attr]

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from snugfit.errors import RankMismatchError
+from snugfit.search.sharding import is_sharded
 
 T = TypeVar("T")
 
@@ -17,6 +18,9 @@ class Alone:
     """One process without a mesh, which agrees with itself."""
 
     size = 1
+
+    def placements(self, shape: Sequence[int]) -> tuple[Any, ...]:
+        return ()
 
     def largest(self, number: int) -> int:
         return number
@@ -32,7 +36,7 @@ class Alone:
 
 
 class Ranks:
-    """Every method is a collective: all ranks must call it, in the same order."""
+    """Every method that speaks of other ranks is a collective: all ranks must call it, in the same order."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         if not isinstance(mesh, DeviceMesh):
@@ -46,6 +50,12 @@ class Ranks:
         self.rank, self.size = mesh.get_local_rank(), mesh.size()
         on_gpu = mesh.device_type == "cuda"
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device(mesh.device_type)
+
+    def placements(self, shape: Sequence[int]) -> tuple[Any, ...]:
+        """Of a parameter of that shape."""
+        from torch.distributed.tensor import Replicate, Shard  # which takes a second, so only on a mesh
+
+        return (Shard(0),) if is_sharded(shape, self.size) else (Replicate(),)
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's numbers, in rank order."""

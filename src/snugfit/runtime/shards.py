@@ -1,13 +1,12 @@
 """Turns a model's parameters into DTensors that hold rank 0's values."""
 
 import gc
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from snugfit import _torch
 from snugfit.runtime.collectives import Collectives
@@ -15,15 +14,11 @@ from snugfit.runtime.ranks import Ranks
 from snugfit.search.sharding import is_sharded
 
 
-def placements(shape: Sequence[int], ranks: int) -> tuple[Placement, ...]:
-    return (Shard(0),) if is_sharded(shape, ranks) else (Replicate(),)
-
-
 def check_distributable(model: nn.Module, ranks: Ranks) -> None:
     for name, parameter in model.named_parameters():
         if parameter.device != ranks.device:
             raise ValueError(f"{name} is on {parameter.device}, and this rank of the mesh is on {ranks.device}")
-        expected = (ranks.mesh, placements(parameter.shape, ranks.size))
+        expected = (ranks.mesh, ranks.placements(parameter.shape))
         if isinstance(parameter, DTensor) and (parameter.device_mesh, parameter.placements) != expected:
             raise ValueError(
                 f"{name} is already sharded in another way, or over another mesh. Give snugfit the plain model"
@@ -60,7 +55,7 @@ def _distributed(tensor: Tensor, ranks: Ranks) -> DTensor:
     whole = _from_rank_0(tensor.detach(), ranks)
     local = Collectives(ranks, ()).own_shard(whole) if is_sharded(whole.shape, ranks.size) else whole.clone()
     return DTensor.from_local(
-        local, ranks.mesh, placements(whole.shape, ranks.size), shape=whole.shape, stride=whole.stride()
+        local, ranks.mesh, ranks.placements(whole.shape), shape=whole.shape, stride=whole.stride()
     )
 
 

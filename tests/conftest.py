@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+from tests.support.ranks import RankPool
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skipif(True, reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def two_ranks():
+    """Runs `function(mesh, *args)` in two processes joined by gloo, and returns both results."""
+    with RankPool(2) as pool:
+        yield pool.run

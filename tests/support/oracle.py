@@ -1,0 +1,87 @@
+"""Eager PyTorch is the oracle, and the allocator's own log is the meter."""
+
+import pytest
+import torch
+
+import snugfit
+from snugfit.cost import meter
+
+AMPLE = "4GiB"
+
+
+def minimum(model, *args, **options):
+    with pytest.raises(snugfit.BudgetError) as refusal:
+        snugfit.compile(model, *args, memory=1, **options)
+    return refusal.value.minimum
+
+
+def compile_tight(model, *args, **options):
+    return snugfit.compile(model, *args, memory=minimum(model, *args, **options), **options)
+
+
+def budgets(model, *args, count, **options):
+    """From the smallest budget to the peak of the fastest plan."""
+    low = minimum(model, *args, **options)
+    high = snugfit.compile(model, *args, memory=AMPLE, **options).plan.peak_memory
+    return [low + (max(high, low) - low) * index // (count - 1) for index in range(count)]
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def own_rows(batch, mesh):
+    if mesh is None:
+        return batch
+    return {name: value.tensor_split(mesh.size())[mesh.get_local_rank()] for name, value in batch.items()}
+
+
+def assert_close(actual, expected, name="value", tolerance=1e-4):
+    """Equal up to the order of sums, which shows as an error relative to the tensor's largest entries."""
+    scale = expected.abs().max().item() if expected.numel() and expected.is_floating_point() else 0
+    message = f"{name}: {{}}".format
+    torch.testing.assert_close(whole(actual), expected, rtol=0, atol=tolerance * scale + 1e-6, msg=message)
+
+
+def assert_same_gradients(model, reference, tolerance=1e-4):
+    for (name, ours), theirs in zip(model.named_parameters(), reference.parameters(), strict=True):
+        assert (ours.grad is None) == (theirs.grad is None), name
+        if theirs.grad is not None:
+            assert_close(ours.grad, theirs.grad, f"gradient of {name}", tolerance)
+
+
+def assert_same_state(model, reference, tolerance=1e-4):
+    for (name, ours), theirs in zip(model.state_dict().items(), reference.state_dict().values(), strict=True):
+        assert_close(ours, theirs, name, tolerance)
+
+
+def assert_same_backward(step, reference, *args, forward=None, mesh=None, seed=7, tolerance=1e-4, **batch):
+    """Run forward and backward on both from one seed, and compare the loss and the gradients so far."""
+    torch.manual_seed(seed)
+    expected = forward(reference, *args, **batch) if forward else reference(*args, **batch)
+    expected.backward()
+    torch.manual_seed(seed)
+    loss = step(*args, **own_rows(batch, mesh))
+    loss.backward()
+    assert_close(loss, expected, "loss", tolerance)
+    assert_same_gradients(step, reference, tolerance)
+
+
+def measured_peak(step, make_optimizer, batch, micro_batches=1):
+    """Tensor memory over two steps from a new optimizer on, counted byte by byte."""
+
+    def train():
+        optimizer = make_optimizer(step.parameters())
+        for _ in range(2):
+            for _ in range(micro_batches):
+                step(**batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    step.zero_grad()
+    return resident_bytes(step, batch) + meter.rise(train)
+
+
+def resident_bytes(model, batch):
+    tensors = [*model.parameters(), *model.buffers(), *batch.values()]
+    return sum((tensor.to_local() if hasattr(tensor, "to_local") else tensor).nbytes for tensor in tensors)

@@ -1,0 +1,53 @@
+"""Every model of the zoo trains as it does in eager, within its promise."""
+
+import pytest
+import torch
+
+import snugfit
+from tests.support import oracle
+from tests.support.zoo import ZOO
+
+
+def train_against_eager(mesh, name, checkpoint):
+    entry = ZOO[name]
+    dropout = mesh is None  # ranks draw masks of their own
+    batches = entry.training_data()
+    example = oracle.own_rows(batches[0], mesh)
+    options = {"forward": entry.loss, "optimizer": entry.optimizer, "backend": "eager", "mesh": mesh}
+    for tight in (False, True):
+        # The oracle does without checkpoints, under which eager updates batch norm's statistics twice.
+        model, reference = entry.model(checkpoint, dropout), entry.model(False, dropout)
+        memory = oracle.minimum(model, (), example, **options) if tight else oracle.AMPLE
+        step = snugfit.compile(model, (), example, memory=memory, **options)
+        optimizers = entry.optimizer(model.parameters()), entry.optimizer(reference.parameters())
+        for batch in batches:
+            oracle.assert_same_backward(step, reference, forward=entry.loss, mesh=mesh, **batch)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            oracle.assert_same_state(step, reference)
+        assert oracle.measured_peak(step, entry.optimizer, example, micro_batches=2) <= step.plan.peak_memory
+        assert step.plan.peak_memory <= step.plan.budget
+    return len(step.plans)
+
+
+def evaluate_against_eager(mesh, name):
+    entry = ZOO[name]
+    model, reference, batch = entry.model().eval(), entry.model().eval(), entry.test_data()
+    with torch.no_grad():
+        step = snugfit.compile(model, (), oracle.own_rows(batch, mesh), forward=entry.loss, backend="eager", mesh=mesh)
+        oracle.assert_close(step(**oracle.own_rows(batch, mesh)), entry.loss(reference, **batch))
+
+
+@pytest.mark.parametrize("checkpoint", [False, True], ids=["plain", "checkpointed"])
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("name", ZOO)
+def test_trains_like_eager(name, ranks, checkpoint, two_ranks):
+    plans = [train_against_eager(None, name, checkpoint)] if ranks == 1 else two_ranks(train_against_eager, name, checkpoint)
+    assert set(plans) == {2 if name == "lstm" else 1}  # an LSTM is unrolled, for each length
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("name", ZOO)
+def test_evaluates_like_eager(name, ranks, two_ranks):
+    evaluate_against_eager(None, name) if ranks == 1 else two_ranks(evaluate_against_eager, name)
