@@ -1,0 +1,94 @@
+"""`snugfit run` from start to end: open, check, compile, train, compare, save."""
+
+import functools
+import time
+
+import torch
+from torch import Tensor, nn
+
+import snugfit
+from snugfit.cli import builtin, display, saving, text
+from snugfit.cli.job import Job, JobError
+from snugfit.cli.launch import Place, launched
+from snugfit.cli.model import load_config, load_model, load_tokenizer, quieten_transformers
+from snugfit.cli.training import Outcome, inputs, train
+from snugfit.cost.optimizer import MakeOptimizer
+from snugfit.report.plan import Plan
+from snugfit.runtime.module import CompiledModule
+from snugfit.units import format_bytes, format_seconds
+
+
+def finetune(job: Job) -> None:
+    quieten_transformers(keep_bars=display.is_terminal())
+    torch.manual_seed(job.seed)
+    with launched() as place:
+        ranks = place.ranks
+        wanted = job.steps * job.batch * ranks.size
+        with ranks.failing_together():
+            # The weights come last, so that most mistakes are found before a long download.
+            config, tokenizer = load_config(job.model, job.seq), load_tokenizer(job.model)
+            rows = text.read_rows(job.text or builtin.TEXT, tokenizer, job.seq, wanted)
+            _check_vocabulary(int(rows.max()), config.get_text_config().vocab_size)
+            model = load_model(job.model, config, place.device)
+            if job.save and place.rank == 0:
+                saving.check_folder(job.save, model)
+        _introduce(job, place, model.num_parameters(), rows.numel(), passes=wanted / len(rows))
+
+        make_optimizer = functools.partial(torch.optim.AdamW, lr=job.lr, fused=True)
+        step = _compile(job, place, model, make_optimizer)
+        batches = (mine.to(place.device) for mine in text.batches(rows, job.batch, place.rank, ranks.size, job.seed))
+        with display.progress(job.steps) as note:
+            outcome = train(step, make_optimizer(model.parameters()), batches, job.steps, note)
+        _compare(step.plan, outcome, ranks.largest(outcome.peak_memory))
+
+        if job.save:
+            saving.save(job.save, model, tokenizer, place)
+            display.fact("saved", str(job.save))
+
+
+def _check_vocabulary(highest: int, known: int) -> None:
+    if highest >= known:
+        raise JobError(f"the tokenizer does not match the model: it gave token {highest}, and the model has {known}")
+
+
+def _loss(model: nn.Module, **batch: Tensor) -> Tensor:
+    # An argument, and no change to the config, so that the saved model still generates with its cache.
+    return model(**batch, use_cache=False).loss
+
+
+def _compile(job: Job, place: Place, model: nn.Module, make_optimizer: MakeOptimizer) -> CompiledModule:
+    example = torch.zeros(job.batch, job.seq, dtype=torch.int64, device=place.device)
+    display.say("\nCompiling...")
+    start = time.perf_counter()
+    try:
+        step = snugfit.compile(
+            model,
+            kwargs=inputs(example),
+            memory=job.memory,
+            mesh=place.mesh,
+            forward=_loss,
+            optimizer=make_optimizer,
+            backend=job.backend,
+        )
+    except ValueError as error:  # an option that this machine cannot serve, such as Inductor without a compiler
+        raise JobError(str(error)) from error
+    display.say(str(step.plan))
+    display.fact("compiled in", f"{format_seconds(time.perf_counter() - start)}\n")
+    return step
+
+
+def _introduce(job: Job, place: Place, parameters: int, tokens: int, passes: float) -> None:
+    name = "the built-in Llama" if job.model is None else job.model
+    where = place.device.type if place.mesh is None else f"each of {place.ranks.size} {place.device.type} ranks"
+    seen = "once" if passes == 1 else f"{passes:.1f} times"
+    display.fact("model", f"{name}, {parameters:,} parameters")
+    display.fact("text", f"{job.text or 'the built-in story'}, {tokens:,} tokens, seen {seen}")
+    display.fact("batch", f"{job.batch} x {job.seq} tokens on {where}")
+
+
+def _compare(plan: Plan, outcome: Outcome, peak: int) -> None:
+    timed = "only from 3 steps up" if outcome.step_time is None else format_seconds(outcome.step_time)
+    display.say()
+    display.fact("loss", f"{outcome.losses[0]:.4f} at first, {outcome.losses[-1]:.4f} at last")
+    display.fact("peak memory", f"promised {format_bytes(plan.peak_memory)}, measured {format_bytes(peak)}")
+    display.fact("step time", f"predicted {format_seconds(plan.step_time)}, measured {timed}")

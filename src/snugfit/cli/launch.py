@@ -1,0 +1,53 @@
+"""Finds this process's device and, under torchrun, its peers."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from snugfit.cli.job import JobError
+from snugfit.errors import SnugfitError
+from snugfit.runtime.ranks import Alone, Ranks
+
+
+@dataclass(frozen=True)
+class Place:
+    device: torch.device
+    rank: int
+    ranks: Ranks | Alone
+    mesh: DeviceMesh | None
+
+
+@contextlib.contextmanager
+def launched() -> Iterator[Place]:
+    device, size = _device(), int(os.environ.get("WORLD_SIZE", 1))
+    if size == 1:
+        yield Place(device, 0, Alone(), None)
+        return
+    if device.type == "cuda":
+        dist.init_process_group("nccl", device_id=device)
+    else:
+        dist.init_process_group("gloo")
+    mesh = init_device_mesh(device.type, (size,))
+    try:
+        yield Place(device, dist.get_rank(), Ranks(mesh), mesh)
+    except SnugfitError:
+        # All ranks raise these together. After any other error, closing could wait for a peer that is still working.
+        dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
+
+
+def _device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    processes, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if processes > gpus:
+        raise JobError(f"each of the {processes} processes needs its own GPU: use --nproc-per-node {gpus}")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    torch.cuda.set_device(device)
+    return device

@@ -1,0 +1,67 @@
+"""The training loop, with its clock and its memory meter."""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from snugfit import _torch
+from snugfit.cli.job import JobError
+from snugfit.cost import meter
+
+
+@dataclass(frozen=True)
+class Outcome:
+    losses: list[float]
+    peak_memory: int  # on this rank
+    step_time: float | None  # the median, if any step was timed
+
+
+def inputs(tokens: Tensor) -> dict[str, Tensor]:
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def train(
+    step: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    batches: Iterator[Tensor],
+    steps: int,
+    note: Callable[[int, float], None],
+) -> Outcome:
+    """The first step warms up and the last is metered, so neither is timed."""
+    losses: list[float] = []
+    seconds, peak = [], 0
+
+    def advance(tokens: Tensor) -> None:
+        loss = step(**inputs(tokens))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())  # last, since on a GPU this waits for all of the step
+
+    for number in range(1, steps + 1):
+        tokens, start = next(batches), time.perf_counter()
+        if number < steps:
+            advance(tokens)
+            seconds.append(time.perf_counter() - start)
+        else:
+            peak = _peak(functools.partial(advance, tokens), step, optimizer, tokens)
+        if not math.isfinite(losses[-1]):
+            raise JobError(f"the loss is {losses[-1]} at step {number}, so training has stopped. Try a lower --lr")
+        note(number, losses[-1])
+    return Outcome(losses, peak, statistics.median(seconds[1:]) if seconds[1:] else None)
+
+
+def _peak(work: Callable[[], None], model: nn.Module, optimizer: torch.optim.Optimizer, tokens: Tensor) -> int:
+    if tokens.is_cuda:
+        torch.cuda.reset_peak_memory_stats(tokens.device)
+        work()
+        return torch.cuda.max_memory_allocated(tokens.device)
+    state = [tensor for entry in optimizer.state.values() for tensor in entry.values()]
+    held = sum(_torch.local_shard(tensor).nbytes for tensor in (*model.parameters(), *model.buffers(), *state, tokens))
+    return held + meter.rise(work)
