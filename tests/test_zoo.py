@@ -43,7 +43,11 @@ def evaluate_against_eager(mesh, name):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("name", ZOO)
 def test_trains_like_eager(name, ranks, checkpoint, two_ranks):
-    plans = [train_against_eager(None, name, checkpoint)] if ranks == 1 else two_ranks(train_against_eager, name, checkpoint)
+    plans = (
+        [train_against_eager(None, name, checkpoint)]
+        if ranks == 1
+        else two_ranks(train_against_eager, name, checkpoint)
+    )
     assert set(plans) == {2 if name == "lstm" else 1}  # an LSTM is unrolled, for each length
 
 

@@ -6,14 +6,29 @@ from typing import TYPE_CHECKING, Any
 from snugfit.errors import BudgetError, CaptureError, PlanError, RankMismatchError, SnugfitError
 
 if TYPE_CHECKING:
-    from snugfit.api import compile
+    from snugfit.api import compile, trace
     from snugfit.checkpoint_module import CheckpointModule
     from snugfit.report.plan import Plan
 
-__all__ = ["BudgetError", "CaptureError", "CheckpointModule", "Plan", "PlanError", "RankMismatchError", "SnugfitError", "compile"]
+__all__ = [
+    "BudgetError",
+    "CaptureError",
+    "CheckpointModule",
+    "Plan",
+    "PlanError",
+    "RankMismatchError",
+    "SnugfitError",
+    "compile",
+    "trace",
+]
 
 # Imported on first use, so that `snugfit --help` need not wait for torch.
-_HOMES = {"CheckpointModule": "snugfit.checkpoint_module", "compile": "snugfit.api", "Plan": "snugfit.report.plan"}
+_HOMES = {
+    "CheckpointModule": "snugfit.checkpoint_module",
+    "compile": "snugfit.api",
+    "trace": "snugfit.api",
+    "Plan": "snugfit.report.plan",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,21 +1,25 @@
 """The public entry, and the pipeline behind it: capture, shard, chunk, schedule, emit, load."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from snugfit import _torch, options
-from snugfit.capture.call import BatchDims
-from snugfit.capture.decompositions import decompositions
-from snugfit.capture.pipeline import Request, capture
+from snugfit.capture.call import BatchDims, Call
+from snugfit.capture.decompositions import decompositions, exact_decompositions
+from snugfit.capture.forward_graph import forward_graph
+from snugfit.capture.pipeline import Request, capture, record_forward
+from snugfit.capture.state import ModelState
 from snugfit.cost.kernels import Costs
 from snugfit.cost.optimizer import MakeOptimizer
 from snugfit.cost.resident import resident_memory
 from snugfit.emit.program import generate
+from snugfit.emit.regions import Boundary, RegionCodeGen, canonical
 from snugfit.emit.workspace import Workspaces
 from snugfit.report import summary
 from snugfit.report.plan import Plan
@@ -81,6 +85,27 @@ def compile(
     return CompiledModule(dispatcher)
 
 
+def trace(model: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> fx.GraphModule:
+    """Return the model's forward pass, for calls like the example, as a graph that shares the model's parameters.
+
+    No values are read, so the model and the inputs may be on `meta`. Each node's `meta` has its "module", its "source"
+    line and its "checkpoint" region, and the generated code runs each region through checkpointing.
+    """
+    options.check_module(model)
+    model = original(model)
+    signature = inspect.signature(model.forward)
+    options.example_call(args, kwargs)
+    with torch.enable_grad():
+        call = Call.of(*canonical(signature, args, kwargs or {}))
+    request = Request(model, _plain_forward, ModelState(model), options.off_meta(call.form, model), call.shapes)
+    recording = record_forward(request, exact_decompositions())
+    graph = forward_graph(recording)
+    graph.set_codegen(
+        RegionCodeGen(Boundary(signature, call.form, call.shapes, recording.structure), recording.selective)
+    )
+    return fx.GraphModule(model, graph)
+
+
 def _plain_forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return model(*args, **kwargs)
 
@@ -106,7 +131,9 @@ class _Pipeline:
             costs = Costs(chosen.figures, step.sizes, ranks.size)
             copied = [index for index, form in enumerate(request.form.inputs) if not form.dense]
             resident = resident_memory(step, costs, self.trained, chosen.optimizer, copied)
-        ranks.require_same("what their models compute", step.outline(), "All must have one model, mode and set of flags")
+        ranks.require_same(
+            "what their models compute", step.outline(), "All must have one model, mode and set of flags"
+        )
         resident = max(ranks.gather(resident), key=lambda found: found.always)
 
         schedulers = [Scheduler(variant.graph, costs, fusing) for variant in (step, chunked(step)) if variant]

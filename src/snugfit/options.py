@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from snugfit import _torch
-from snugfit.capture.call import BatchDims, Call
+from snugfit.capture.call import BatchDims, Call, CallForm
 from snugfit.cost.device import Device, usable_memory
 from snugfit.cost.optimizer import MakeOptimizer
 from snugfit.runtime.ranks import Alone, Ranks
@@ -30,9 +30,21 @@ class Options:
     figures: Device
 
 
-def check_model(model: nn.Module) -> None:
+def check_module(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+def off_meta(form: CallForm, model: nn.Module) -> CallForm:
+    """An example on `meta` stands for one on the model's device."""
+    device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), torch.device("cpu"))
+    return replace(
+        form, inputs=tuple(each._replace(device=device) if each.device.type == "meta" else each for each in form.inputs)
+    )
+
+
+def check_model(model: nn.Module) -> None:
+    check_module(model)
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise ValueError(f"{name} has no values yet. Load or initialise the model before compiling it")

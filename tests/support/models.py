@@ -154,4 +154,6 @@ class Experts(CheckpointModule):
     def forward(self, x):
         scores, chosen = self.router(x).topk(2)
         gates = x.new_zeros(*x.shape[:-1], 4).scatter(-1, chosen, scores.softmax(-1))
-        return x + sum(gate.unsqueeze(-1) * expert(x) for gate, expert in zip(gates.unbind(-1), self.experts, strict=True))
+        return x + sum(
+            gate.unsqueeze(-1) * expert(x) for gate, expert in zip(gates.unbind(-1), self.experts, strict=True)
+        )

@@ -150,8 +150,11 @@ ZOO = {
         pretrained_class(
             hf.WhisperForConditionalGeneration,
             hf.WhisperConfig,
-            **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in
-               (("layers", 1), ("attention_heads", 4), ("ffn_dim", 48))},
+            **{
+                f"{side}_{name}": size
+                for side in ("encoder", "decoder")
+                for name, size in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 48))
+            },
             **{"vocab_size": WORDS, "d_model": 32, "max_source_positions": 20, "num_mel_bins": 8},
             **SPECIAL_TOKENS,
             decoder_start_token_id=1,
@@ -160,7 +163,8 @@ ZOO = {
     ),
     "lora": Entry(lora, tokens),
     "mixtral": Entry(
-        pretrained_class(hf.MixtralForCausalLM, hf.MixtralConfig, **DECODER, num_local_experts=4, use_cache=False), tokens
+        pretrained_class(hf.MixtralForCausalLM, hf.MixtralConfig, **DECODER, num_local_experts=4, use_cache=False),
+        tokens,
     ),
     "transformer-encoder": Entry(models.TransformerEncoder, sequences, squared_error),
     "called-twice": Entry(models.CalledTwice, classes(5), cross_entropy, functools.partial(torch.optim.Adam, lr=1e-3)),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -55,6 +56,10 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for two tensors exactly when they share memory. Fake tensors have no address to compare."""
     return tensor.untyped_storage()._cdata
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -143,6 +148,10 @@ def fake_optimizer_mode() -> Iterator[None]:
         _foreach_supported_types.remove(FakeTensor)
 
 
+# Torch 2.14 renamed the generator behind a non-reentrant checkpoint, and passes it its options by name.
+CHECKPOINT_OPTIONS_BY_NAME = hasattr(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator_impl")
+
+
 @contextmanager
 def checkpoint_internals_replaced(
     reentrant: Callable[..., Any], non_reentrant: Callable[..., Iterator[None]]
@@ -152,16 +161,40 @@ def checkpoint_internals_replaced(
     Each replacement gets the original as its first argument.
     """
     module = torch.utils.checkpoint
-    renamed = "_checkpoint_without_reentrant_generator_impl"  # since torch 2.14
-    generator = renamed if hasattr(module, renamed) else renamed.removesuffix("_impl")
+    generator = "_checkpoint_without_reentrant_generator" + "_impl" * CHECKPOINT_OPTIONS_BY_NAME
     with ExitStack() as stack:
         for owner, name, new in ((module.CheckpointFunction, "apply", reentrant), (module, generator, non_reentrant)):
             stack.enter_context(mock.patch.object(owner, name, _given_first(new, getattr(owner, name))))
         yield
 
 
+def autograd_functions_intercepted(intercept: Callable[[Any, Callable[..., Any], Any, Any], Any]) -> Any:
+    """A context in which `Function.apply` calls `intercept(function, run, args, kwargs)`.
+
+    It patches the base class, since users hold references to `apply` itself.
+    """
+    base = torch.autograd.function._SingleLevelFunction
+
+    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return intercept(function, super(base, function).apply, args, kwargs)  # type: ignore[misc]
+
+    return mock.patch.object(base, "apply", classmethod(apply))
+
+
 def _given_first(function: Callable[..., Any], first: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: function(first, *args, **kwargs)
+
+
+class CustomCodeGen(fx.graph.CodeGen):
+    """Lets a graph bring its own Python. The hook for that, and the fields of its result, vary between releases."""
+
+    def write(self, nodes: Sequence[fx.Node], root: str) -> tuple[str, dict[str, Any]]:
+        """Source that defines `forward`, and the globals that it needs."""
+        raise NotImplementedError
+
+    def _gen_python_code(self, nodes: Any, root_module: str, namespace: Any, **_options: Any) -> Any:
+        source, names = self.write(list(nodes), root_module)
+        return replace(fx.Graph().python_code(root_module), src=source, globals=names)
 
 
 @contextmanager

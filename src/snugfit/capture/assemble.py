@@ -134,7 +134,7 @@ def _place_hand_overs(step: StepGraph) -> None:
         layout = layout.dense(layout.shape, layout.order(step.sizes))
         owner = storage(gradient)
         whole = spec(owner).nbytes(step.sizes) == layout.nbytes(step.sizes)
-        if owner in owners or not is_backward(producer(owner)) or not whole or not spec(gradient).same_layout(layout):
+        if owner in owners or not is_backward(producer(owner)) or not whole or not spec(gradient).is_like(layout):
             with graph.inserting_after(max(gradient, *step.pause.users)):
                 order = list(layout.order(step.sizes))
                 options = {"dtype": layout.dtype, "device": layout.device}

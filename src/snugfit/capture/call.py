@@ -68,11 +68,11 @@ class Call:
     def shapes(self) -> Shapes:
         return tuple(tuple(tensor.shape) for tensor in self.tensors)
 
-    def dense_tensors(self) -> list[torch.Tensor]:
-        """The tensors as the graph expects them, without gaps or overlaps."""
+    def dense_tensors(self, captured: CallForm) -> list[torch.Tensor]:
+        """The tensors as a graph captured for that form expects them: in its order of dims, and without gaps."""
         return [
-            tensor if form.dense else _empty_like(tensor, form).copy_(tensor)
-            for tensor, form in zip(self.tensors, self.form.inputs, strict=True)
+            tensor if form.dense and form.order == expected.order else _empty_like(tensor, expected).copy_(tensor)
+            for tensor, form, expected in zip(self.tensors, self.form.inputs, captured.inputs, strict=True)
         ]
 
 

@@ -21,11 +21,24 @@ _NONE, _MEAN, _SUM = 0, 1, 2  # ATen's codes for a loss's reduction
 
 def decompositions(*, on_mesh: bool, eager_draws: bool) -> Table:
     """The table for a training step. `eager_draws` keeps the random numbers equal to eager's."""
-    table = VIEWS | _FACTORIES | _MEANS | standard_decompositions(_LOSSES)
+    table = _VIEWS | _FACTORIES | _MEANS | standard_decompositions(_LOSSES)
     table[aten.native_dropout.default] = lambda x, p, train: _dropout(x, p, train, eager_draws)
     if on_mesh:  # statistics over the batch become sums, which ranks can add up
         table |= standard_decompositions(_BATCH_NORMS) | _VARIANCES
     return table
+
+
+def exact_decompositions() -> Table:
+    """The table for a graph whose results must equal eager's bit for bit."""
+    return {aten.native_dropout.default: _eager_dropout}
+
+
+def _eager_dropout(x: Tensor, p: float, train: bool | None) -> Any:
+    """On a CPU eager divides the mask, where `native_dropout` multiplies by a reciprocal, which rounds differently."""
+    if train is False or p == 1 or not x.is_cpu:
+        return NotImplemented
+    noise = torch.empty_like(x).bernoulli_(1 - p).div_(1 - p)
+    return x * noise, noise.new_empty((), dtype=torch.bool).expand(x.shape)  # only backward would read the mask
 
 
 # Views. Every view has one result, and says in its schema that it is one.
@@ -41,7 +54,7 @@ def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
     return _split_with_sizes(x, [size] * (count - 1) + [x.shape[dim] - size * (count - 1)], dim)
 
 
-VIEWS: Table = {
+_VIEWS: Table = {
     aten.split.Tensor: _split,
     aten.unsafe_split.Tensor: _split,
     aten.split_with_sizes.default: _split_with_sizes,

@@ -13,12 +13,25 @@ from snugfit.capture.recording import Recording
 from snugfit.graph.nodes import ORIGIN
 
 
+class _CopiedOrigin:
+    """An op recorded the second time has the origin of the node being replayed."""
+
+    def __init__(self) -> None:
+        self.meta: dict[str, Any] = {}
+
+    def consult_policy(self, op: Any, args: Any, kwargs: Any) -> None:
+        pass
+
+    def current(self) -> dict[str, Any]:
+        return {key: self.meta[key] for key in ORIGIN if key in self.meta}
+
+
 def functionalized(recording: Recording, decompositions: Table) -> Recording:
     """The same step with no mutation but a final `copy_` into each placeholder that it changes."""
     if not recording.mutates:
         return recording
-    origin: dict[str, Any] = {}
-    recorder = Recorder(origin.copy, decompositions)
+    origin = _CopiedOrigin()
+    recorder = Recorder(origin, decompositions)
     placeholders = [node for node in recording.graph.nodes if node.op == "placeholder"]
     fakes = [node.meta["val"].detach() for node in placeholders]
     for node, fake in zip(placeholders, fakes, strict=True):
@@ -29,10 +42,10 @@ def functionalized(recording: Recording, decompositions: Table) -> Recording:
         values = dict(zip(placeholders, inputs, strict=True))
         for node in recording.graph.nodes:
             if node.op == "call_function":
-                origin.update({key: node.meta[key] for key in ORIGIN})
+                origin.meta = node.meta
                 args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = node.target(*args, **kwargs)
-        origin.clear()  # what follows brings views up to date, and belongs where its arguments were made
+        origin.meta = {}  # what follows brings views up to date, and belongs where its arguments were made
         return [values[node] for node in wanted]
 
     with torch.no_grad(), autocast_off(), recorder:

@@ -6,6 +6,7 @@ import functools
 import sys
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import FrameType
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext, noop_context_fn
 
 from snugfit import _torch
 
@@ -43,11 +45,24 @@ class Origins:
         self._paths = {module: path for path, module in model.named_modules()}
         self._thread = threading.get_ident()
         self._modules = [""]
-        self._regions: tuple[int, ...] = ()
-        self._region_count = 0
+        self._region: tuple[int, ...] = ()
+        self._region_counts: Counter[tuple[int, ...]] = Counter()
+        self._policy: Callable[..., Any] | None = None
+        self._recompute: CheckpointPolicy | None = None
+        self.selective: dict[tuple[int, ...], Callable[[], Any]] = {}  # a region's `context_fn`, if it has a policy
         self._numbers: list[int] = []  # the autograd sequence number at each forward op
         self._forward: list[dict[str, Any]] = []
         self.in_backward = False
+
+    def consult_policy(self, op: Any, args: Any, kwargs: Any) -> None:
+        """Called for each op as the model calls it. The answer holds for all the ops that it is recorded as."""
+        answer = (
+            self._policy(SelectiveCheckpointContext(is_recompute=False), op, *args, **kwargs)
+            if self._policy and not self.in_backward
+            else False
+        )
+        by_truth = {True: CheckpointPolicy.MUST_SAVE, False: CheckpointPolicy.MUST_RECOMPUTE}
+        self._recompute = by_truth[answer] if isinstance(answer, bool) else answer
 
     def current(self) -> dict[str, Any]:
         if self.in_backward and self._forward:
@@ -58,7 +73,8 @@ class Origins:
         origin = {
             "module": self._modules[-1],
             "source": user_line(),
-            "checkpoint": self._regions,
+            "checkpoint": self._region,
+            **({"recompute": self._recompute} if self._region else {}),
             "position": len(self._forward),
             "backward": self.in_backward,
         }
@@ -88,24 +104,29 @@ class Origins:
             self._modules.pop()
 
     @contextlib.contextmanager
-    def _region(self) -> Iterator[None]:
-        outer = self._regions
-        self._regions += (self._region_count,)
-        self._region_count += 1
+    def _in_region(self, context_fn: Callable[[], Any] = noop_context_fn) -> Iterator[None]:
+        outer = self._region, self._policy
+        self._region_counts[self._region] += 1
+        self._region += (self._region_counts[self._region] - 1,)
+        context = context_fn()[0]
+        self._policy = getattr(context, "policy_fn", None)
+        if self._policy:
+            self.selective[self._region], context = context_fn, contextlib.nullcontext()
         try:
-            yield
+            with context:
+                yield
         finally:
-            self._regions = outer
+            self._region, self._policy = outer
 
     def _reentrant(self, original: Callable[..., Any], function: Callable[..., Any], keep_rng: bool, *args: Any) -> Any:
         if not self._is_ours():
             return original(function, keep_rng, *args)
-        with self._region():
+        with self._in_region():
             return function(*args)
 
     def _non_reentrant(self, original: Callable[..., Iterator[None]], /, *args: Any, **kwargs: Any) -> Iterator[None]:
         if not self._is_ours():
             yield from original(*args, **kwargs)
             return
-        with self._region():
+        with self._in_region(kwargs["context_fn"] if _torch.CHECKPOINT_OPTIONS_BY_NAME else args[2]):
             yield

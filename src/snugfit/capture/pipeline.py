@@ -1,6 +1,7 @@
 """Capture from end to end: stand-ins with symbolic sizes, recording, functionalization, assembly."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from snugfit.capture.call import CallForm, InputForm, Shapes
 from snugfit.capture.decompositions import Table
 from snugfit.capture.functionalize import functionalized
 from snugfit.capture.origins import user_line
-from snugfit.capture.recording import Subject, record
+from snugfit.capture.recording import Recording, Subject, record
 from snugfit.capture.state import ModelState
 from snugfit.capture.structure import Structure
 from snugfit.errors import CaptureError
@@ -59,7 +60,7 @@ class Capture:
 
 def capture(request: Request, decompositions: Table) -> Capture:
     """Forward and backward as one graph, which holds for smaller inputs too wherever the model allows."""
-    try:
+    with _failures_explained():
         try:
             return _capture(request, decompositions, symbolic=True)
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:
@@ -67,13 +68,12 @@ def capture(request: Request, decompositions: Table) -> Capture:
                 raise
         # Some ops, and some models' Python, work only with plain ints.
         return _capture(request, decompositions, symbolic=False)
-    except _NEEDS_VALUES as error:
-        raise CaptureError(
-            f"{user_line(error)}: this line needs the values in a tensor ({error.func.name()}), to choose a branch "
-            "or a size. A compiled step is planned before any values exist: use torch.where or a mask instead"
-        ) from None
-    except RuntimeError as error:
-        raise CaptureError(f"{user_line(error)}: the model failed on tensors without values: {error}") from error
+
+
+def record_forward(request: Request, decompositions: Table) -> Recording:
+    """Forward alone, at the sizes of the request, with its in-place ops as they are."""
+    with _failures_explained(), _on_stand_ins(request, _torch.SymbolicSizes(), request.shapes, False) as subject:
+        return record(subject, decompositions)
 
 
 def _capture(request: Request, decompositions: Table, symbolic: bool) -> Capture:
@@ -81,18 +81,38 @@ def _capture(request: Request, decompositions: Table, symbolic: bool) -> Capture
     world = _torch.SymbolicSizes()
     symbols = {name: world.new(size) if symbolic else size for name, size in sizes.items()}
     names = {size.node.expr: symbol(name) for name, size in symbols.items() if isinstance(size, torch.SymInt)}
-    with torch.inference_mode(False), torch.set_grad_enabled(request.form.grad_enabled), world.mode:
-        fakes = _fake_state(request)
-        for index, (form, input_dims) in enumerate(zip(request.form.inputs, dims, strict=True)):
-            shape = [symbols[dim] if isinstance(dim, str) else dim for dim in input_dims]
-            name = form.argument if isinstance(form.argument, str) else f"input_{form.argument}"
-            fakes[Slot("input", index, name)] = _fake_input(form, shape)
-        with _torch.enable_python_dispatcher():
-            subject = Subject(request.model, request.forward, request.state, request.form, fakes)
-            recording = functionalized(record(subject, decompositions), decompositions)
+    shapes = [[symbols[dim] if isinstance(dim, str) else dim for dim in input_dims] for input_dims in dims]
+    with _on_stand_ins(request, world, shapes, True) as subject:
+        recording = functionalized(record(subject, decompositions), decompositions)
     condition = world.condition() if symbolic else lambda values: list(values) == list(sizes.values())
     step = assemble(recording, names, sizes)
     return Capture(step, tuple(step.placeholders), recording.constants, recording.structure, dims, condition)
+
+
+@contextlib.contextmanager
+def _on_stand_ins(
+    request: Request, world: _torch.SymbolicSizes, shapes: Sequence[Sequence[Any]], with_backward: bool
+) -> Iterator[Subject]:
+    with torch.inference_mode(False), torch.set_grad_enabled(request.form.grad_enabled), world.mode:
+        fakes = _fake_state(request)
+        for index, (form, shape) in enumerate(zip(request.form.inputs, shapes, strict=True)):
+            name = form.argument if isinstance(form.argument, str) else f"input_{form.argument}"
+            fakes[Slot("input", index, name)] = _fake_input(form, shape)
+        with _torch.enable_python_dispatcher():
+            yield Subject(request.model, request.forward, request.state, request.form, fakes, with_backward)
+
+
+@contextlib.contextmanager
+def _failures_explained() -> Iterator[None]:
+    try:
+        yield
+    except _NEEDS_VALUES as error:
+        raise CaptureError(
+            f"{user_line(error)}: this line needs the values in a tensor ({error.func.name()}), to choose a branch "
+            "or a size. A compiled step is planned before any values exist: use torch.where or a mask instead"
+        ) from None
+    except RuntimeError as error:
+        raise CaptureError(f"{user_line(error)}: the model failed on tensors without values: {error}") from error
 
 
 def _name_dims(request: Request) -> tuple[tuple[tuple[int | str, ...], ...], dict[str, int]]:

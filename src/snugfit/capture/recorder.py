@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import fx
 
 from snugfit._torch import FakeTensor, OpOverload, TorchDispatchMode, modes_off, pytree, schema
 from snugfit.capture.origins import user_line
+from snugfit.capture.stand_in_kernels import FAKE_KERNELS
 from snugfit.errors import CaptureError
 from snugfit.graph.edit import add_placeholder
 from snugfit.graph.nodes import Slot, aten
@@ -19,17 +20,23 @@ _SILENT_NAMESPACES = ("prim", "profiler")
 _SILENT = (aten._assert_tensor_metadata.default,)
 
 
+class OriginSource(Protocol):
+    def consult_policy(self, op: OpOverload, args: Any, kwargs: Any) -> None: ...
+
+    def current(self) -> dict[str, Any]: ...
+
+
 class Recorder(TorchDispatchMode):
     """Symbolic sizes stay inline in the nodes' arguments, and `meta["val"]` holds each node's fake result."""
 
-    def __init__(self, origin: Callable[[], dict[str, Any]], decompositions: Mapping[Any, Callable[..., Any]]) -> None:
+    def __init__(self, origins: OriginSource, decompositions: Mapping[Any, Callable[..., Any]]) -> None:
         super().__init__()
         self.graph = fx.Graph()
         self.constants: list[torch.Tensor] = []
         self.trainable_constants: dict[int, str] = {}  # an id to the line that first used it
         self.mutates = False
-        self._origin, self._decompositions = origin, decompositions
-        self._decomposing = False
+        self._origins, self._decompositions = origins, decompositions
+        self._decomposing = self._inside_whole_call = False
         self._nodes: dict[int, fx.Node] = {}
         self._stand_ins: dict[int, torch.Tensor] = {}
         self._alive: list[Any] = []  # so that no id is used twice
@@ -56,10 +63,26 @@ class Recorder(TorchDispatchMode):
             self._add_constant(value, self._stand_ins[id(value)])
         return self._stand_ins[id(value)]
 
+    def record_whole(self, target: Callable[..., Any], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Record a call of `target`, whose result `run` computes, as one node."""
+        if self._inside_whole_call:
+            return run(*args, **kwargs)
+        self._inside_whole_call = True
+        try:
+            args, kwargs = pytree.tree_map(self.faked, (args, kwargs))
+            nodes = pytree.tree_map(self.node_of, (args, kwargs))
+            result = run(*args, **kwargs)
+        finally:
+            self._inside_whole_call = False
+        self._record(target, *nodes, result)
+        return result
+
     def __torch_dispatch__(self, op: OpOverload, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op.namespace in _SILENT_NAMESPACES or op in _SILENT:
+        if self._inside_whole_call or op.namespace in _SILENT_NAMESPACES or op in _SILENT:
             return op(*args, **kwargs)
+        if not self._decomposing:
+            self._origins.consult_policy(op, args, kwargs)
         if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             return self._literal(args[0])
         _refuse_unfaithful(op, kwargs)
@@ -67,7 +90,7 @@ class Recorder(TorchDispatchMode):
         result = self._decomposed(op, args, kwargs)
         if result is not NotImplemented:
             return result
-        result = op(*args, **kwargs)
+        result = FAKE_KERNELS.get(op, op)(*args, **kwargs)
         if result is None or any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(result)):
             self._record(op, *pytree.tree_map(self.node_of, (args, kwargs)), result)
         return result
@@ -84,12 +107,12 @@ class Recorder(TorchDispatchMode):
         finally:
             self._decomposing = outer
 
-    def _record(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
-        origin = self._origin()
-        self.mutates |= schema(op).is_mutable
-        node = self.graph.create_node("call_function", op, name=op.overloadpacket.__name__)
+    def _record(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        origin = self._origins.current()
+        self.mutates |= isinstance(op, OpOverload) and schema(op).is_mutable
+        node = self.graph.create_node("call_function", op, name=op.__name__.partition(".")[0])
         node.args, node.kwargs = args, kwargs  # afterwards, as fx warns of symbolic sizes that are not nodes
-        node.meta.update(origin)
+        node.meta.update(origin, no_grad=not torch.is_grad_enabled())
         self._name(result, node)
         for index, item in enumerate(result) if isinstance(result, tuple | list) else ():
             if isinstance(item, torch.Tensor):

@@ -15,8 +15,10 @@ from snugfit.capture.call import CallForm
 from snugfit.capture.decompositions import Table
 from snugfit.capture.origins import Origins, user_line
 from snugfit.capture.recorder import Recorder
+from snugfit.capture.stand_in_kernels import traceable_paths
 from snugfit.capture.state import ModelState
 from snugfit.capture.structure import Structure, flatten
+from snugfit.capture.whole_calls import kept_whole
 from snugfit.errors import CaptureError
 from snugfit.graph.edit import reachable
 from snugfit.graph.nodes import Slot
@@ -30,6 +32,7 @@ class Recording:
     outputs: list[Any]  # nodes and symbolic numbers. Output `i`, if differentiable, has the slot of tangent `i`
     gradients: dict[Slot, fx.Node]
     mutates: bool
+    selective: dict[tuple[int, ...], Callable[[], Any]]  # the `context_fn` of each region that has a policy
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,12 @@ class Subject:
     state: ModelState
     form: CallForm
     fakes: dict[Slot, torch.Tensor]
+    with_backward: bool
 
 
 def record(subject: Subject, decompositions: Table) -> Recording:
     """Record one step, or refuse a model whose Python side effects the graph would lose."""
-    with _untouched(subject.state):
+    with _untouched(subject.state), traceable_paths(subject.model):
         recording, changed = _record_once(subject, decompositions)
         if changed:
             # Setting something up on first use is harmless if a second call runs the same ops and changes nothing.
@@ -61,7 +65,7 @@ def record(subject: Subject, decompositions: Table) -> Recording:
 def _record_once(subject: Subject, decompositions: Table) -> tuple[Recording, list[str]]:
     """The recording, and the paths of the Python values that it changed."""
     state, origins = subject.state, Origins(subject.model)
-    recorder = Recorder(origins.current, decompositions)
+    recorder = Recorder(origins, decompositions)
     fakes = {slot: fake.detach().requires_grad_(fake.requires_grad) for slot, fake in subject.fakes.items()}
     stand_ins: dict[int, torch.Tensor] = {}
     reals = {"parameter": state.parameters, "buffer": state.buffers}
@@ -74,12 +78,13 @@ def _record_once(subject: Subject, decompositions: Table) -> tuple[Recording, li
 
     before = state.describe(stand_ins) | _generators()
     with _swapped(subject.model, stand_ins) as rebound_buffers, recorder, origins.following():
-        output = _forward(subject, [fake for slot, fake in fakes.items() if slot.kind == "input"])
+        with contextlib.nullcontext() if subject.with_backward else kept_whole(recorder):
+            output = _forward(subject, [fake for slot, fake in fakes.items() if slot.kind == "input"])
         leaves, structure = flatten(output)
         outputs = [recorder.node_of(recorder.faked(leaf)) for leaf in leaves]
         _refuse_unregistered_weights(leaves, recorder)
         origins.in_backward = True
-        gradients = _backward(leaves, fakes, recorder)
+        gradients = _backward(leaves, fakes, recorder) if subject.with_backward else {}
         origins.in_backward = False
         with torch.no_grad():
             for old, new in [(old, new.clone()) for old, new in rebound_buffers()]:
@@ -87,7 +92,9 @@ def _record_once(subject: Subject, decompositions: Table) -> tuple[Recording, li
     after = state.describe(stand_ins) | _generators()
     changed = [path for path in after | before if after.get(path) != before.get(path)]
     changed.sort(key=lambda path: path.count("._"))
-    return Recording(recorder.graph, recorder.constants, structure, outputs, gradients, recorder.mutates), changed
+    return Recording(
+        recorder.graph, recorder.constants, structure, outputs, gradients, recorder.mutates, origins.selective
+    ), changed
 
 
 def _forward(subject: Subject, inputs: Sequence[torch.Tensor]) -> Any:
@@ -185,13 +192,9 @@ def _generators() -> dict[str, Hashable]:
 def _untouched(state: ModelState) -> Iterator[None]:
     with _torch.modes_off():
         python_random, numpy_random, torch_random = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    # The fused path of nn.TransformerEncoder asks for values, to build nested tensors.
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
     try:
         yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
         torch.clear_autocast_cache()
         state.restore()
         random.setstate(python_random)

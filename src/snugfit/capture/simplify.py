@@ -9,7 +9,14 @@ from snugfit.graph.step import StepGraph
 # A squeeze becomes a reshape, so that it cannot remove a dim that has size 1 only in one rank's or one chunk's piece.
 _RESHAPES = (aten.view.default, aten._reshape_alias.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 _IDENTITIES = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
-_IDENTITIES_IF_ALIKE = (aten.view.default, aten.expand.default, aten.slice.Tensor, aten.clone.default)
+_IDENTITIES_IF_ALIKE = (
+    aten.view.default,
+    aten.expand.default,
+    aten.slice.Tensor,
+    aten.clone.default,
+    aten.slice_backward.default,
+)
+_NEUTRAL = {aten.add.Tensor: 0, aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: 1, aten.pow.Tensor_Scalar: 1}
 
 
 def simplify(step: StepGraph) -> None:
@@ -37,7 +44,8 @@ def _equivalent(node: fx.Node, step: StepGraph) -> fx.Node | None:
         return first(node)
     if node.target is aten.t.default and first(node).target is aten.t.default:
         return first(first(node))
-    if node.target in _IDENTITIES_IF_ALIKE and spec(node).same_layout(spec(first(node))):
+    is_neutral = node.target in _NEUTRAL and isinstance(node.args[0], fx.Node) and node.args[1] == _NEUTRAL[node.target]
+    if (is_neutral or node.target in _IDENTITIES_IF_ALIKE) and spec(node).is_like(spec(first(node))):
         # A copy of part of a storage lets the rest be freed.
         whole = spec(storage(first(node))).nbytes(step.sizes) == spec(node).nbytes(step.sizes)
         if is_view(node) or whole:

@@ -9,8 +9,20 @@ from snugfit.cost.device import Device
 from snugfit.factors.contractions import ATTENTION, ATTENTION_BACKWARD, PRODUCTS
 from snugfit.factors.indexing import LOOKUPS
 from snugfit.factors.reductions import SOFTMAXES
-from snugfit.graph.nodes import COLLECTIVES, Primitive, arguments, aten, family, first, is_random, operands
-from snugfit.graph.nodes import result_specs, results, spec, storage
+from snugfit.graph.nodes import (
+    COLLECTIVES,
+    Primitive,
+    arguments,
+    aten,
+    family,
+    first,
+    is_random,
+    operands,
+    result_specs,
+    results,
+    spec,
+    storage,
+)
 from snugfit.graph.schedule import Step
 from snugfit.graph.sizes import Sizes, evaluate
 from snugfit.graph.step import CHUNK, START
@@ -87,7 +99,7 @@ class Costs:
     def _copied_bytes(self, value: fx.Node) -> int:
         """For making a tensor contiguous."""
         layout = spec(value)
-        return 0 if layout.same_layout(layout.dense(layout.shape)) else layout.numel(self.sizes) * layout.dtype.itemsize
+        return 0 if layout.is_like(layout.dense(layout.shape)) else layout.numel(self.sizes) * layout.dtype.itemsize
 
     def _stored_inside(self, step: Step) -> int:
         costly, stored = set[fx.Node](), 0

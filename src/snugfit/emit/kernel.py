@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from snugfit.emit.layout import definition
 from snugfit.emit.statements import GLOBALS, Names, Printer, unpacked
 from snugfit.graph.nodes import family, is_item, producer, spec
 from snugfit.graph.schedule import Step
@@ -48,7 +49,7 @@ class Kernel:
         return cls(parameters, tuple(body), inputs, outputs, tuple(sorted(printer.symbols | in_specs)), device)
 
     def source(self, name: str) -> str:
-        return "\n    ".join([f"def {name}({', '.join(self.parameters + self.symbols)}):", *self.body])
+        return definition(name, self.parameters + self.symbols, self.body)
 
     def function(self) -> Callable[..., tuple[torch.Tensor, ...]]:
         return execute(self.source("kernel"), {"device": self.device})["kernel"]  # type: ignore[no-any-return]

@@ -26,6 +26,7 @@ _VIEW_METHODS = {
     aten.unsqueeze.default: "unsqueeze",
     aten.select.int: "select",
 }
+_LITERALS = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
 _DEFAULT_OPTIONS = {"layout": torch.strided, "pin_memory": False}
 
 
@@ -35,26 +36,45 @@ class Names:
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._taken = {*GLOBALS, "device", *keyword.kwlist, *vars(builtins), *reserved}
         self._counts: dict[str, int] = {}
+        self._outer: Names | None = None
+        self._in_functions: set[str] = set()
+
+    def inner(self) -> "Names":
+        """For a function's variables, which neither hide a name of this scope nor are taken by one later."""
+        inner = Names(self._taken)
+        inner._outer = self
+        return inner
 
     def new(self, wish: str) -> str:
         stem = re.sub(r"[^0-9A-Za-z]+", "_", wish).strip("_") or "value"
         name = stem = f"_{stem}" if stem[0].isdigit() else stem
-        while name in self._taken:
+        while name in self._taken or name in (self._outer._taken if self._outer else self._in_functions):
             self._counts[stem] = self._counts.get(stem, 0) + 1
             name = f"{stem}_{self._counts[stem]}"
         self._taken.add(name)
+        if self._outer:
+            self._outer._in_functions.add(name)
         return name
 
 
 class Printer:
-    """Prints ops, given the variable that holds each storage. A view is written out wherever it is used."""
+    """Prints ops, given the variable that holds each storage. By default a view is written out wherever it is used."""
 
-    def __init__(self, variable: Callable[[fx.Node], str], device: torch.device, reshape: str = "view") -> None:
+    def __init__(
+        self,
+        variable: Callable[[fx.Node], str],
+        device: torch.device | None,
+        reshape: str = "view",
+        inline_views: bool = True,
+        foreign: Callable[[Any], str] | None = None,
+    ) -> None:
+        """`device` is printed by that name, and `foreign` gives a name to any value that has no literal."""
         self._variable, self._device, self._reshape = variable, device, reshape
+        self._inline_views, self._foreign = inline_views, foreign
         self.symbols: set[str] = set()  # those printed so far
 
     def assignment(self, op: fx.Node, in_place: bool = False) -> str:
-        call = self._call(IN_PLACE[op.target] if in_place else op.target, op.args, op.kwargs)
+        call = self.call(self.callee(IN_PLACE[op.target] if in_place else op.target), op.args, op.kwargs)
         return call if op.meta["spec"] is None else f"{self.targets(op)} = {call}"
 
     def targets(self, op: fx.Node) -> str:
@@ -63,7 +83,9 @@ class Printer:
 
     def expression(self, value: Any) -> str:
         if isinstance(value, fx.Node):
-            return self._view(value) if is_view(value) else self._variable(value)
+            return self._view(value) if self._inline_views and is_view(value) else self._variable(value)
+        if isinstance(value, tuple) and self._foreign:  # a user's function may tell it from a list
+            return f"({self.listed(value)}{',' * (len(value) == 1)})"
         if isinstance(value, list | tuple):
             return f"[{self.listed(value)}]"
         if isinstance(value, sympy.Basic):
@@ -73,10 +95,10 @@ class Printer:
             return "device" if value == self._device else f"torch.device({str(value)!r})"
         if isinstance(value, float | complex) and not math.isfinite(abs(value)):
             return f"{type(value).__name__}({str(value)!r})"
-        assert value is None or isinstance(
-            value, int | float | complex | str | torch.dtype | torch.layout | torch.memory_format
-        ), f"cannot print {value!r}"
-        return repr(value)
+        if value is None or type(value) in _LITERALS:
+            return repr(value)
+        assert self._foreign, f"cannot print {value!r}"
+        return self._foreign(value)
 
     def listed(self, values: Iterable[Any]) -> str:
         return ", ".join(map(self.expression, values))
@@ -84,26 +106,27 @@ class Printer:
     def _view(self, node: fx.Node) -> str:
         method = self._reshape if node.target is aten.view.default else _VIEW_METHODS.get(node.target)
         if method is None:
-            return self._call(node.target, node.args, node.kwargs)
+            return self.call(self.callee(node.target), node.args, node.kwargs)
         rest = node.args[1:]
         spread = rest[0] if len(rest) == 1 and isinstance(rest[0], list | tuple) and rest[0] else rest
         return f"{self.expression(first(node))}.{method}({self.listed(spread)})"
 
-    def _call(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    def callee(self, target: Any) -> str:
+        if isinstance(target, OpOverload):
+            return str(target) if target.namespace == "aten" else f"torch.ops.{target}"
+        if isinstance(target, Primitive):
+            return str(target.value) if target in (Primitive.TAKE, Primitive.PUT) else f"ranks.{target.value}"
+        return self.expression(target)
+
+    def call(self, callee: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
         options = [
             f"{name}={self.expression(value)}"
             for name, value in kwargs.items()
             if _DEFAULT_OPTIONS.get(name, ...) is not value
         ]
-        return f"{_callee(target)}({', '.join([*map(self.expression, args), *options])})"
+        return f"{callee}({', '.join([*map(self.expression, args), *options])})"
 
 
 def unpacked(names: Sequence[str]) -> str:
     """The text of a tuple, to assign to or to return."""
     return ", ".join(names) if len(names) > 1 else f"({names[0]},)" if names else "()"
-
-
-def _callee(target: Any) -> str:
-    if isinstance(target, OpOverload):
-        return str(target) if target.namespace == "aten" else f"torch.ops.{target}"
-    return str(target.value) if target in (Primitive.TAKE, Primitive.PUT) else f"ranks.{target.value}"

@@ -7,7 +7,8 @@ holds:
     slot        placeholders only: the `Slot` that is filled in on each call
     module      the path of the module that ran it
     source      the user's line, as "file:number"
-    checkpoint  the user's checkpoint regions around it, outermost first
+    checkpoint  the user's region: () outside any, (1,) in the second, (1, 0) in the first one inside that
+    recompute   inside a region, the `CheckpointPolicy` that the user gave it
     position    its place in forward. A backward node has the position, module and source of the op it serves
     backward    whether it runs in backward
 """
@@ -25,7 +26,7 @@ from snugfit.graph.spec import Spec
 
 aten = torch.ops.aten
 
-ORIGIN = ("module", "source", "checkpoint", "position", "backward")
+ORIGIN = ("module", "source", "checkpoint", "recompute", "position", "backward")
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
 """A schedule: the order in which a graph's ops run, some of them twice, and when each storage is freed."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -24,13 +23,21 @@ class Dataflow:
                 self.readers.setdefault(value, []).append(op)
 
 
+class Place(NamedTuple):
+    """A stretch of a schedule. No segment is fused across two, so equal layers get equal code."""
+
+    backward: bool
+    block: int  # the unit of recomputation
+    layer: str  # the path of the repeated layer, if any
+    region: tuple[int, ...]  # in backward, the user's checkpoint, if it lies inside another
+
+
 @dataclass(frozen=True)
 class Step:
     """One call in the generated code: a single op, a fused segment, a loop, or a batch of finished gradients."""
 
     ops: tuple[fx.Node, ...]
-    block: int
-    backward: bool
+    place: Place
     reads: tuple[fx.Node, ...]
     writes: tuple[fx.Node, ...]  # the storages that it allocates
     frees: tuple[fx.Node, ...]  # those that are dead after it
@@ -43,15 +50,12 @@ class Step:
     def target(self) -> Any:
         return self.ops[0].target
 
+    @property
+    def backward(self) -> bool:
+        return self.place.backward
+
 
 @dataclass(frozen=True)
 class Schedule:
     steps: tuple[Step, ...]
     recomputed: frozenset[fx.Node] = frozenset()
-
-    def walk(self) -> Iterator[tuple[Step, int]]:
-        """Every step, those inside loops too, each with the size of its loop's chunks (0 outside a loop)."""
-        for step in self.steps:
-            yield step, 0
-            if step.body:
-                yield from ((inner, step.chunk) for inner in step.body.steps)

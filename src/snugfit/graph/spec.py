@@ -46,9 +46,9 @@ class Spec:
         strides = dense_strides(shape, range(len(shape)) if order is None else order)
         return replace(self, shape=tuple(shape), stride=tuple(map(normal, strides)))
 
-    def same_layout(self, other: "Spec") -> bool:
-        """Whether shapes and strides agree, apart from the meaningless strides of dims of size 1."""
-        return self.shape == other.shape and all(
+    def is_like(self, other: "Spec") -> bool:
+        """Whether the two are equal, apart from the meaningless strides of dims of size 1."""
+        return (self.shape, self.dtype, self.device) == (other.shape, other.dtype, other.device) and all(
             size == 1 or ours == theirs
             for size, ours, theirs in zip(self.shape, self.stride, other.stride, strict=True)
         )

@@ -34,8 +34,15 @@ class Run:
         self._reached: set[Slot] = set()
         self._output_specs: dict[int, Spec] = {}
         self._versions: list[tuple[str, Tensor, int]] = []
-        given = [_torch.local_shard(tensors[slot]) for slot in routine.slots]
-        self._code = routine.start(given, sizes, self._tangents, self._finished, draws, collectives)
+        weights = {
+            slot.name: _torch.local_shard(t) for slot, t in tensors.items() if slot.kind in ("parameter", "buffer")
+        }
+        inputs, constants = (
+            {s.index: t for s, t in tensors.items() if s.kind == kind} for kind in ("input", "constant")
+        )
+        self._code = routine.start(
+            weights, inputs, constants, self._tangents, self._finished, draws, collectives, **sizes
+        )
 
     def forward(self, device: torch.device) -> Sequence[Any]:
         """The outputs, attached to autograd."""

@@ -87,7 +87,7 @@ class Dispatcher:
         match, ranks = self.match(call), self._ranks
         program = match.program
         routine = program.accumulating if match.accumulating else program.fresh
-        tensors = program.tensors(self._state, call.dense_tensors())
+        tensors = program.tensors(self._state, call.dense_tensors(call.form))
         if ranks:
             sizes = {**match.sizes, BATCH.name: match.rows[ranks.rank], FIRST_ROW.name: sum(match.rows[: ranks.rank])}
             run = Run(

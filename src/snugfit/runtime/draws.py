@@ -2,19 +2,23 @@
 
 import contextlib
 import functools
+import hashlib
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import torch
+
+Key: TypeAlias = tuple[str, int]
 
 
 class ReplayedDraws:
     """On one device: forward draws from the default generator, as eager does, and backward rewinds it for a moment."""
 
     def __init__(self) -> None:
-        self._states: dict[int, torch.Tensor] = {}
+        self._states: dict[Key, torch.Tensor] = {}
 
     @contextlib.contextmanager
-    def at(self, key: int, device: torch.device) -> Iterator[None]:
+    def at(self, key: Key, device: torch.device) -> Iterator[None]:
         if key in self._states:
             with _borrowed_generator(device) as generator:
                 generator.set_state(self._states[key])
@@ -38,8 +42,9 @@ class SeededDraws:
         return self._from_rank_0(int(torch.randint(1 << 60, (), device="cpu")))
 
     @contextlib.contextmanager
-    def at(self, key: int, device: torch.device, own_rows: bool = False) -> Iterator[None]:
-        seed = hash((self._seed, key, self._rank + 1 if own_rows else 0))
+    def at(self, key: Key, device: torch.device, own_rows: bool = False) -> Iterator[None]:
+        name = repr((self._seed, key, self._rank if own_rows else None))
+        seed = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
         with _borrowed_generator(device) as generator:
             generator.manual_seed(seed)
             yield

@@ -28,6 +28,13 @@ def put(tensor: Tensor, piece: Tensor, dim: int, outer: int, whole: int, start: 
     window.copy_(piece.unflatten(dim, window.shape[dim : dim + 3]))
 
 
+def drain(tensors: list[Tensor]) -> tuple[Tensor, ...]:
+    """Take over a list's tensors, so that whoever else holds the list does not keep them alive."""
+    taken = tuple(tensors)
+    tensors.clear()
+    return taken
+
+
 def zeros(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty_strided(shape, stride, dtype=dtype, device=device).zero_()
 

@@ -9,7 +9,7 @@ from torch import fx
 
 from snugfit.emit.inductor import segment
 from snugfit.emit.kernel import execute
-from snugfit.emit.program import Source
+from snugfit.emit.program import HELPERS, Source
 from snugfit.graph.edit import descendants
 from snugfit.graph.nodes import Primitive, Slot, storage
 from snugfit.runtime import pieces
@@ -19,7 +19,6 @@ from snugfit.search.choice import Choice
 @dataclass(frozen=True)
 class Routine:
     start: Callable[..., Generator[Any, None, None]]
-    slots: tuple[Slot, ...]  # the tensors that it takes
     stages: tuple[tuple[Slot, ...], ...]  # whose gradients it yields, each time that it is resumed
     reached_by: Mapping[int, frozenset[Slot]]  # for each differentiable output, the gradients that depend on it
     reread_slots: tuple[Slot, ...]  # what backward reads again, and so must not change in between
@@ -29,13 +28,12 @@ class Routine:
 
 
 def load(source: Source, choices: Mapping[str, Choice], device: torch.device) -> dict[str, Routine]:
-    helpers = {"take": pieces.take, "put": pieces.put, "chunks": pieces.chunks, "zeros": pieces.zeros}
-    namespace = execute(source.text, {"device": device, **helpers})
+    namespace = execute(source.text, {"device": device} | {name: getattr(pieces, name) for name in HELPERS})
     namespace |= {name: segment(kernel, torch.get_num_threads()) for name, kernel in source.segments.items()}
-    return {name: _routine(namespace[name], source.slots, choice) for name, choice in choices.items()}
+    return {name: _routine(namespace[name], choice) for name, choice in choices.items()}
 
 
-def _routine(start: Callable[..., Any], slots: tuple[Slot, ...], choice: Choice) -> Routine:
+def _routine(start: Callable[..., Any], choice: Choice) -> Routine:
     steps, timeline = choice.schedule.steps, choice.timeline
     (pause,) = (step.ops[0] for step in steps if step.target is Primitive.PAUSE)
     hand_overs: list[dict[fx.Node, Any]] = [
@@ -51,7 +49,6 @@ def _routine(start: Callable[..., Any], slots: tuple[Slot, ...], choice: Choice)
     reread = {value for step in steps if step.backward for value in step.reads}
     return Routine(
         start,
-        slots,
         stages=tuple(tuple(stage.values()) for stage in hand_overs),
         reached_by=reached_by,  # type: ignore[arg-type]
         reread_slots=tuple(value.meta["slot"] for value in reread if value.op == "placeholder"),

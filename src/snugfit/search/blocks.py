@@ -19,6 +19,7 @@ from snugfit.cost.kernels import Costs
 from snugfit.graph.nodes import is_backward
 from snugfit.graph.schedule import Dataflow
 from snugfit.graph.step import Loop
+from snugfit.search.checkpoints import share_a_region
 
 Blocks: TypeAlias = dict[fx.Node, int]  # each op's block
 
@@ -32,11 +33,12 @@ def partitions(flow: Dataflow, costs: Costs) -> list[Blocks]:
     crossing, weights = _profile(forward, flow, costs)
     # A loop is a block of its own, so that the size of its chunks is chosen by itself.
     forced = {side for at, op in enumerate(forward) if isinstance(op.target, Loop) for side in (at, at + 1)}
+    closed = {at for at in range(1, len(forward)) if share_a_region(forward[at - 1], forward[at])} - forced
     totals = [0, *itertools.accumulate(weights)]
     found: set[tuple[int, ...]] = set()
     cap = float(totals[-1])
     while not found or cap >= max(*weights, totals[-1] / len(weights), 1):
-        found.add(_cheapest_cuts(crossing, totals, cap, forced))
+        found.add(_cheapest_cuts(crossing, totals, cap, forced, closed))
         cap /= _CAP_RATIO
 
     def memory(cuts: tuple[int, ...], share: float) -> tuple[float, tuple[int, ...]]:
@@ -60,12 +62,14 @@ def _profile(forward: list[fx.Node], flow: Dataflow, costs: Costs) -> tuple[list
     return list(itertools.accumulate(changes)), weights
 
 
-def _cheapest_cuts(crossing: list[int], totals: list[int], cap: float, forced: set[int]) -> tuple[int, ...]:
+def _cheapest_cuts(
+    crossing: list[int], totals: list[int], cap: float, forced: set[int], closed: set[int]
+) -> tuple[int, ...]:
     """The cuts, both ends included, that the fewest bytes cross while no block weighs more than `cap`."""
     end = len(totals) - 1
     cost, previous = [0] * (end + 1), [0] * (end + 1)
     starts = deque([0])  # where the block that ends here may start, cheapest first
-    for stop in range(1, end + 1):
+    for stop in (stop for stop in range(1, end + 1) if stop not in closed):
         while len(starts) > 1 and totals[stop] - totals[starts[0]] > cap:
             starts.popleft()
         previous[stop] = starts[0]

@@ -15,8 +15,19 @@ from snugfit.factors.contractions import PRODUCTS
 from snugfit.factors.division import Cut, Split
 from snugfit.factors.linearity import is_linear
 from snugfit.graph.edit import add_call, add_copy, ancestors, copied, descendants, remove_unused, sort
-from snugfit.graph.nodes import Primitive, aten, family, first, is_backward, is_item, is_random, is_view, operands
-from snugfit.graph.nodes import results, spec
+from snugfit.graph.nodes import (
+    Primitive,
+    aten,
+    family,
+    first,
+    is_backward,
+    is_item,
+    is_random,
+    is_view,
+    operands,
+    results,
+    spec,
+)
 from snugfit.graph.sizes import evaluate
 from snugfit.graph.step import CHUNK, START, StepGraph
 from snugfit.search.loops import Region, fold_into_loop, layout_in

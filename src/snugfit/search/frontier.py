@@ -92,7 +92,7 @@ def _saved_by_block(scheduler: Scheduler, blocks: Blocks, schedule: Schedule) ->
     """A value held for backward counts for the last block that reads it there, which is the earliest."""
     saved = [0] * (max(blocks.values()) + 1)
     pause = next(index for index, step in enumerate(schedule.steps) if step.target is Primitive.PAUSE)
-    last_reader = {value: step.block for step in schedule.steps[pause + 1 :] for value in step.reads}
+    last_reader = {value: step.place.block for step in schedule.steps[pause + 1 :] for value in step.reads}
     for value in live_values(schedule, pause):
         saved[last_reader.get(value, blocks[scheduler.flow.writer[value]])] += scheduler.costs.bytes(value)
     return saved
@@ -102,7 +102,7 @@ def _by_block(
     schedule: Schedule, timeline: Timeline, saved: np.ndarray, accumulating: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each block's time, and its worst moment less what earlier blocks have saved."""
-    blocks = [step.block for step in schedule.steps]
+    blocks = [step.place.block for step in schedule.steps]
     worst = np.zeros(len(saved), dtype=np.int64)
     np.maximum.at(worst, blocks, timeline.memory(accumulating))
     return np.bincount(blocks, timeline.seconds, len(saved)), worst - (np.cumsum(saved) - saved)

@@ -8,7 +8,7 @@ where a value is saved if backward or a recomputed op reads it and its own op is
 with recomputed ops on the sink's side:
 
     source -> op        time(op), or infinity if the op cannot be recomputed
-    op -> value         the cost of saving the value
+    op -> value         the cost of saving the value, or infinity inside the user's checkpoint
     value -> reader     infinity; every backward op is the sink
 """
 
@@ -20,6 +20,7 @@ from snugfit.cost.kernels import Costs
 from snugfit.graph.nodes import COLLECTIVES, Primitive, has_effect, is_backward
 from snugfit.graph.schedule import Dataflow
 from snugfit.search.blocks import Blocks
+from snugfit.search.checkpoints import must_be_saved, must_not_be_saved
 
 # A byte's price, in the time that it takes to read one: from "only what is free" to "whatever saves memory".
 _PRICES = (0, 1, 3, 8, 20, 50, 120, 300, 800, 2500, 100_000)
@@ -30,7 +31,7 @@ _CAPACITY = 1 << 29  # of all finite edges together, as the solver counts in 32 
 def recomputation_choices(
     flow: Dataflow, blocks: Blocks, costs: Costs, fusable: set[fx.Node]
 ) -> list[frozenset[fx.Node]]:
-    """Sets of ops to recompute, from none to the most frugal."""
+    """Sets of ops to recompute, from only what the user marked to the most frugal."""
     forward = [op for op in flow.ops if not is_backward(op) and not has_effect(op)]
     values = [value for op in forward for value in flow.writes[op]]
     op_vertex = {op: 2 + index for index, op in enumerate(forward)}
@@ -52,16 +53,19 @@ def recomputation_choices(
         for value in flow.writes[op]:
             traffic = costs.traffic_seconds(value)
             extra = 0 if op not in fusable else traffic if is_materialised(value) else 2 * traffic
-            edges.append((op_vertex[op], value_vertex[value], extra, traffic))
+            forbidden = np.isfinite(seconds) and must_not_be_saved(value, flow)
+            edges.append((op_vertex[op], value_vertex[value], np.inf if forbidden else extra, traffic))
             readers = {_SINK if is_backward(reader) else op_vertex.get(reader) for reader in flow.readers[value]}
             edges += [(value_vertex[value], reader, np.inf, 0) for reader in readers if reader is not None]
 
-    choices = [frozenset[fx.Node]()]
-    if edges:
-        tails, heads, seconds_of, per_price = map(np.array, zip(*edges, strict=True))
-        for price in _PRICES:
-            sink_side = _minimum_cut(tails, heads, seconds_of + price * per_price, 2 + len(forward) + len(values))
-            choices.append(frozenset(op for op in forward if op_vertex[op] in sink_side))
+    if not edges:
+        return [frozenset()]
+    tails, heads, seconds_of, per_price = map(np.array, zip(*edges, strict=True))
+    saving_is_free = np.where((tails == _SOURCE) | np.isinf(seconds_of), seconds_of, 0)
+    choices = []
+    for weights in (saving_is_free, *(seconds_of + price * per_price for price in _PRICES)):
+        sink_side = _minimum_cut(tails, heads, weights, 2 + len(forward) + len(values))
+        choices.append(frozenset(op for op in forward if op_vertex[op] in sink_side))
     return list(dict.fromkeys(choices))
 
 
@@ -70,7 +74,7 @@ def _can_recompute(op: fx.Node, flow: Dataflow, blocks: Blocks) -> bool:
     repeats = getattr(op.target, "namespace", None) == "aten" or op.target in (*COLLECTIVES, Primitive.TAKE)
     readers = [reader for value in flow.writes[op] for reader in flow.readers[value]]
     stays_inside = all(blocks[reader] == blocks[op] and reader.target is not Primitive.PAUSE for reader in readers)
-    return repeats and stays_inside and not op.meta.get("snapshot")
+    return repeats and stays_inside and not op.meta.get("snapshot") and not must_be_saved(op)
 
 
 def _minimum_cut(tails: np.ndarray, heads: np.ndarray, weights: np.ndarray, vertices: int) -> set[int]:

@@ -8,10 +8,12 @@ from torch import fx
 
 from snugfit.cost.kernels import Costs
 from snugfit.graph.edit import reachable
+from snugfit.graph.layers import repeated_layers
 from snugfit.graph.nodes import IN_PLACE, Primitive, first, has_effect, is_backward, is_random, operands, spec, storage
-from snugfit.graph.schedule import Dataflow, Schedule, Step
+from snugfit.graph.schedule import Dataflow, Place, Schedule, Step
 from snugfit.graph.step import Loop
 from snugfit.search.blocks import Blocks
+from snugfit.search.checkpoints import is_hidden_in
 from snugfit.search.fusion import fuse, is_fusable
 
 # Each hand-over is a trip through autograd, so small gradients wait until this many bytes can go together.
@@ -33,26 +35,37 @@ class Scheduler:
     def __init__(self, graph: fx.Graph, costs: Costs, fusing: bool) -> None:
         self.flow, self.costs = Dataflow(graph), costs
         self.fusable = set(filter(is_fusable, self.flow.ops)) if fusing else set()
-        self._fusing = fusing
+        self._fusing, self._layers = fusing, repeated_layers(graph)
         self._bodies: dict[tuple[Loop, int], Schedule] = {}
 
     def schedule(self, decisions: Decisions) -> Schedule:
         calls = []
-        for (backward, block), ops in itertools.groupby(
-            self.flow.ops, lambda op: (is_backward(op), decisions.blocks[op])
-        ):
-            order = list(self._with_recomputation(list(ops), decisions.recomputed) if backward else ops)
+        pending, entered = set(decisions.recomputed), set[tuple[int, ...]]()
+        for place, stretch in itertools.groupby(self.flow.ops, lambda op: self._place(op, decisions)):
+            ops = list(stretch)
+            # What an inner checkpoint holds is dropped again when the outer one is recomputed, as it is in eager.
+            for region in {place.region[:end] for end in range(2, len(place.region) + 1)} - entered:
+                pending |= {op for op in decisions.recomputed if is_hidden_in(region, op, self.flow)}
+                entered.add(region)
+            order = list(self._with_recomputation(ops, pending)) if place.backward else ops
             groups = _batch_hand_overs(fuse(order, self.flow, self.costs, self.fusable), self.costs)
-            calls += [(group, block, backward) for group in groups]
+            calls += [(group, place) for group in groups]
 
         pauses = (op for op in self.flow.ops if op.target is Primitive.PAUSE)
         live = {value for pause in pauses for value in self.flow.reads[pause]}  # the caller holds the outputs
         steps = []
-        for ops, block, backward in reversed(calls):
+        for ops, place in reversed(calls):
             if needed := self._needed(ops, live):
-                steps.append(self._step(needed, block, backward, live, decisions))
+                steps.append(self._step(needed, place, live, decisions))
         recomputed = frozenset(op for step in steps if step.backward for op in step.ops if not is_backward(op))
         return Schedule(tuple(reversed(steps)), recomputed)
+
+    def _place(self, op: fx.Node, decisions: Decisions) -> Place:
+        region = op.meta["checkpoint"]
+        layer = "" if op.target is Primitive.PAUSE else self._layers[op]
+        return Place(
+            is_backward(op), decisions.blocks[op], layer, region if is_backward(op) and len(region) > 1 else ()
+        )
 
     def _needed(self, ops: list[fx.Node], live: set[fx.Node]) -> list[fx.Node]:
         """Forward can skip an op whose results only backward reads, and recomputes."""
@@ -63,9 +76,8 @@ class Scheduler:
                 read.update(self.flow.reads[op])
         return needed[::-1]
 
-    def _with_recomputation(self, ops: list[fx.Node], recomputed: frozenset[fx.Node]) -> Iterator[fx.Node]:
-        """A block's backward ops, with each recomputed op just before the first that needs it."""
-        pending = set(recomputed)
+    def _with_recomputation(self, ops: list[fx.Node], pending: set[fx.Node]) -> Iterator[fx.Node]:
+        """Backward ops, with each op that is `pending` recomputation taken from there when it is first needed."""
 
         def missing(op: fx.Node) -> list[fx.Node]:
             return [writer for value in self.flow.reads[op] if (writer := self.flow.writer.get(value)) in pending]  # type: ignore[misc]
@@ -76,7 +88,7 @@ class Scheduler:
             yield from sorted(needed, key=self.flow.index.__getitem__)
             yield op
 
-    def _step(self, ops: list[fx.Node], block: int, backward: bool, live: set[fx.Node], decisions: Decisions) -> Step:
+    def _step(self, ops: list[fx.Node], place: Place, live: set[fx.Node], decisions: Decisions) -> Step:
         """Called from the last step to the first. `live` has the storages that later steps read, and is updated."""
         flow, op = self.flow, ops[0]
         fused = len(ops) > 1 and op in self.fusable
@@ -88,10 +100,8 @@ class Scheduler:
         live.update(reads)
         if isinstance(op.target, Loop):
             chunk = decisions.chunks[op]
-            return Step((op,), block, backward, reads, writes, frees, body=self._body(op.target, chunk), chunk=chunk)
-        return Step(
-            tuple(ops), block, backward, reads, writes, frees, fused, not fused and self._can_overwrite(op, frees)
-        )
+            return Step((op,), place, reads, writes, frees, body=self._body(op.target, chunk), chunk=chunk)
+        return Step(tuple(ops), place, reads, writes, frees, fused, not fused and self._can_overwrite(op, frees))
 
     def _can_overwrite(self, op: fx.Node, frees: tuple[fx.Node, ...]) -> bool:
         if op.target not in IN_PLACE or not isinstance(op.args[0], fx.Node) or storage(first(op)) not in frees:
@@ -102,7 +112,7 @@ class Scheduler:
         borrowed = users[0].target in (Primitive.PAUSE, Primitive.TAKE) or any(
             u.target is Primitive.HAND_OVER for u in users
         )
-        alike = spec(first(op)).same_layout(spec(op)) and spec(first(op)).dtype == spec(op).dtype
+        alike = spec(first(op)).is_like(spec(op))
         return alike and not borrowed and target not in others and self.costs.bytes(target) == self.costs.bytes(op)
 
     def _body(self, loop: Loop, chunk: int) -> Schedule:

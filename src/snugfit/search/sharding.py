@@ -16,8 +16,20 @@ from snugfit.factors.contractions import ATTENTION
 from snugfit.factors.division import Cut, Division, Layout, Split, Unsplit
 from snugfit.factors.linearity import is_linear
 from snugfit.graph.edit import add_call, add_copy, remove_unused, sort
-from snugfit.graph.nodes import Primitive, Slot, arguments, aten, family, first, is_backward, is_item, is_view
-from snugfit.graph.nodes import operands, result_specs, spec
+from snugfit.graph.nodes import (
+    Primitive,
+    Slot,
+    arguments,
+    aten,
+    family,
+    first,
+    is_backward,
+    is_item,
+    is_view,
+    operands,
+    result_specs,
+    spec,
+)
 from snugfit.graph.sizes import quotient
 from snugfit.graph.spec import Spec
 from snugfit.graph.step import BATCH, FIRST_ROW, StepGraph

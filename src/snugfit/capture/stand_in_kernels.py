@@ -1,0 +1,46 @@
+"""The places where fake tensors cannot follow the kernels that eager would run."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.graph.nodes import aten
+
+
+@contextlib.contextmanager
+def traceable_paths(model: nn.Module) -> Iterator[None]:
+    """Steer torch's own modules away from fused paths that need values or hold memory of an unknown size."""
+    mha, mkldnn = torch.backends.mha, torch.backends.mkldnn
+    fast_path, one_dnn = mha.get_fastpath_enabled(), mkldnn.enabled
+
+    def one_dnn_set_to(enabled: bool) -> Callable[..., None]:
+        return lambda *_: setattr(mkldnn, "enabled", enabled)
+
+    with contextlib.ExitStack() as stack:
+        # nn.TransformerEncoder would build nested tensors from the padding mask.
+        mha.set_fastpath_enabled(False)
+        stack.callback(mha.set_fastpath_enabled, fast_path)
+        # oneDNN's recurrent layers return a workspace whose size only the real kernel knows.
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):
+                stack.enter_context(module.register_forward_pre_hook(one_dnn_set_to(False)))
+                stack.enter_context(module.register_forward_hook(one_dnn_set_to(one_dnn), always_call=True))
+        yield
+
+
+def _grouped_mm(
+    left: Tensor, right: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
+    """Torch's fake kernel takes only bfloat16, and the real one any float. That pads each row to 16 bytes."""
+    dtype, columns = out_dtype or left.dtype, right.shape[-1]
+    groups = [offs.shape[0]] if left.ndim == right.ndim == 2 and offs is not None else []
+    rows = [*groups, *(left.shape[:-1] if left.ndim == right.ndim else left.shape[-2:-1])]
+    alignment = 16 // dtype.itemsize
+    padded = left.new_empty([*rows, (columns + alignment - 1) // alignment * alignment], dtype=dtype)
+    return padded.new_empty_strided([*rows, columns], padded.stride())
+
+
+FAKE_KERNELS: dict[Any, Callable[..., Tensor]] = {aten._grouped_mm.default: _grouped_mm}

@@ -1,0 +1,37 @@
+"""What the user's own checkpoint regions and policies demand of recomputation."""
+
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from snugfit.graph.nodes import COLLECTIVES, is_backward
+from snugfit.graph.schedule import Dataflow
+
+
+def share_a_region(one: fx.Node, other: fx.Node) -> bool:
+    return bool(one.meta["checkpoint"]) and one.meta["checkpoint"][:1] == other.meta["checkpoint"][:1]
+
+
+def is_hidden_in(region: tuple[int, ...], op: fx.Node, flow: Dataflow) -> bool:
+    """Whether the op is in the region, and forward reads its results nowhere else."""
+    return all(_stays_in(region, value, flow) for value in flow.writes[op])
+
+
+def must_be_saved(op: fx.Node) -> bool:
+    return _policy(op) is CheckpointPolicy.MUST_SAVE
+
+
+def must_not_be_saved(value: fx.Node, flow: Dataflow) -> bool:
+    """A region's own outputs are left to the search, as is whatever a policy only prefers to save."""
+    op = flow.writer[value]
+    marked = _policy(op) in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+    return marked and _stays_in(op.meta["checkpoint"][:1], value, flow)
+
+
+def _policy(op: fx.Node) -> CheckpointPolicy | None:
+    """The user marked the model's ops, and not the collectives that were put among them."""
+    return None if op.target in COLLECTIVES else op.meta.get("recompute")
+
+
+def _stays_in(region: tuple[int, ...], value: fx.Node, flow: Dataflow) -> bool:
+    ops = [flow.writer[value], *(reader for reader in flow.readers[value] if not is_backward(reader))]
+    return all(op.meta["checkpoint"][: len(region)] == region for op in ops)
