@@ -1,0 +1,94 @@
+"""The private torch APIs behind lazy tensors, each with the reason. Checked on torch 2.11 to 2.14."""
+
+import functools
+import hashlib
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+# `with torch.device(...)` is a mode that fills in the device of these functions, after every other mode has run.
+from torch.utils._device import DeviceContext, _device_constructors
+
+from snugfit._torch import OpOverload, autocast_off, modes_off
+
+T = TypeVar("T", bound=Tensor)
+
+# A subclass with this as its `__torch_function__` is seen at the level of ATen ops only, so reading a shape stays fast.
+no_torch_function = torch._C._disabled_torch_function_impl
+
+# What `nn.Parameter` sets on a tensor subclass, in place of changing its class.
+PARAMETER_FLAG = "_is_param"
+
+# The function in `nn.init` behind `trunc_normal_`. Libraries hold on to the public one, so this one is replaced.
+TRUNC_NORMAL = "_no_grad_trunc_normal_"
+
+
+def hollow(cls: type[T], shape: Any, stride: Any, offset: int, dtype: torch.dtype, device: torch.device) -> T:
+    """A tensor without memory. C++ code that writes to it without the dispatcher raises, where it would crash."""
+    tensor = Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor  # type: ignore[return-value]
+
+
+def set_sign_bits(tensor: Tensor, conj: bool, neg: bool) -> None:
+    """Conjugated and negated views are flags on a tensor, which no public constructor takes."""
+    torch._C._set_conj(tensor, conj)
+    torch._C._set_neg(tensor, neg)
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Exchange what two objects wrap. `swap_tensors` refuses one with a view or a weak reference, as in `nn.LSTM`."""
+    torch._C._swap_tensor_impl(first, second)
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that a view's gradient flows to."""
+    return tensor._base
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Ops run as they are written: unrecorded, without autocast or autograd, and whatever the default device."""
+    # `modes_off` is slow to enter, and this runs for every op.
+    unrecorded = modes_off() if torch._C._len_torch_dispatch_stack() else nullcontext()
+    with torch._C.DisableTorchFunction(), unrecorded, autocast_off(), torch.no_grad():
+        yield
+
+
+def default_device_for(function: Callable[..., Any]) -> torch.device | None:
+    """The device that `with torch.device(...)` or `set_default_device` is about to give this function."""
+    if function not in _device_constructors():
+        return None
+    modes = torch.overrides._get_current_function_mode_stack()
+    return next((mode.device for mode in reversed(modes) if isinstance(mode, DeviceContext)), None)
+
+
+@functools.cache
+def expansion(op: OpOverload) -> Callable[..., Any] | None:
+    """The C++ function that writes a composite op in terms of others. Inference mode hands such ops over whole."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if not torch._C._dispatch_has_kernel(op.name()):
+        return None
+    if not _has_kernel(op, key) or _has_kernel(op, torch._C.DispatchKey.CPU):
+        return None
+    return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
+
+
+def _has_kernel(op: OpOverload, key: Any) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def unrelated_state(state: bytes, salt: str, device: torch.device) -> bytes:
+    """A generator state that is a hash of the given one, with the same `initial_seed()`.
+
+    `manual_seed` would change that, and on the CPU it uses 32 bits, too few to tell a large model's blocks apart.
+    """
+    seed, noise = state[:8], hashlib.shake_128(hashlib.sha256(state).digest() + salt.encode())
+    if device.type != "cpu":  # Philox: an offset follows the seed, and is a multiple of 4
+        return seed + struct.pack("=q", int.from_bytes(noise.digest(7)) * 4)
+    # The Mersenne twister: words left, whether seeded, the position, 624 words, and then the cached normal samples.
+    return (seed + struct.pack("=iiQ", 1, 1, 0) + noise.digest(624 * 8)).ljust(len(state), b"\0")

@@ -1,0 +1,121 @@
+"""Gives each random step the numbers that it is owed, without drawing any while it is recorded.
+
+Recording a draw leaves the generator in a state that is unique to it: a bookmark. A draw that finds a bookmark follows
+that step, and one that finds any other state starts a stream there. So seeding, saving and restoring a generator work
+as in eager, and what is drawn after the context is unrelated to the weights.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit._torch.lazy import unrelated_state
+from snugfit.lazy.history import Draw, Layout, Step, Stream
+from snugfit.lazy.ops import RANDOM_FILLS, aten, taking_generator
+
+# With rng="per_tensor" each block of this many elements has numbers of its own. Changing a size changes the weights.
+_CPU_BLOCK, _GPU_BLOCK = 1 << 16, 1 << 22
+# Unwanted numbers are drawn into a buffer that stays in cache. CPU `normal_` works in groups of 16, which divides this.
+_SCRATCH = 1 << 15
+
+
+class Bookmarks:
+    def __init__(self) -> None:
+        self._steps: dict[bytes, Step] = {}
+
+    def next_draw(self, generator: torch.Generator, per_tensor: bool) -> Draw:
+        state = state_of(generator)
+        previous = self._steps.get(_key(state))
+        if previous is None or previous.draw is None:
+            return Draw(Stream(state), None, 0, generator.device, per_tensor)
+        return Draw(previous.draw.stream, previous, previous.draw.depth + 1, generator.device, per_tensor)
+
+    def leave(self, generator: torch.Generator, step: Step) -> None:
+        state = unrelated_state(state_of(generator), f"bookmark {len(self._steps)}", generator.device)
+        # Read back, as a generator drops the bits that it has no use for.
+        self._steps[_key(state_of(set_state(generator, state)))] = step
+
+
+def _key(state: bytes) -> bytes:
+    return hashlib.sha256(state).digest()
+
+
+def state_of(generator: torch.Generator) -> bytes:
+    return generator.get_state().numpy().tobytes()
+
+
+def set_state(generator: torch.Generator, state: bytes) -> torch.Generator:
+    return generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    backend = torch.get_device_module(device)
+    backend.init()
+    return backend.default_generators[device.index]  # type: ignore[no-any-return]
+
+
+def draw_from(
+    state: bytes, device: torch.device, op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Any, bytes]:
+    """The result of a random op, and the state after it. The program's own generators stay as they are."""
+    if (seeded := taking_generator(op)) is not None:
+        generator = set_state(torch.Generator(device), state)
+        return seeded(*args, **kwargs, generator=generator), state_of(generator)
+    generator = default_generator(device)
+    borrowed = state_of(generator)
+    try:
+        set_state(generator, state)
+        return op(*args, **kwargs), state_of(generator)
+    finally:
+        set_state(generator, borrowed)
+
+
+def skip_fill(state: bytes, device: torch.device, step: Step) -> bytes:
+    """The state after a fill whose values nobody wants."""
+    layout: Layout = step.args[0].layout
+    generator = set_state(torch.Generator(device), state)
+    if device.type == "cpu" and layout.is_flat and step.op in (aten.uniform_.default, aten.normal_.default):
+        # The last piece takes the remainder too, as `normal_` treats a short tensor differently.
+        pieces = max(layout.numel // _SCRATCH - 1, 0)
+        last = torch.empty(layout.numel - pieces * _SCRATCH, dtype=layout.dtype)
+        targets = [*[last[:_SCRATCH]] * pieces, last]
+    else:
+        targets = [torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=device)]
+    for target in targets:
+        step.op(target, *step.args[1:], **step.kwargs, generator=generator)
+    return state_of(generator)
+
+
+def is_blockwise(step: Step) -> bool:
+    """Whether any run of a random step's elements can be drawn without the others."""
+    return bool(step.draw and step.draw.per_tensor and step.op in RANDOM_FILLS and step.args[0].layout.is_flat)
+
+
+def draw_per_tensor(start: bytes, step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a step on numbers that depend only on the start of its stream and on how many draws came before it."""
+    draw = step.draw
+    assert draw is not None
+
+    def run(block: int, *operands: Any) -> Any:
+        state = unrelated_state(start, f"draw {draw.depth} block {block}", draw.device)
+        return draw_from(state, draw.device, step.op, operands, kwargs)[0]
+
+    if not is_blockwise(step):
+        return run(0, *args)
+    target: Tensor = args[0].view(-1)
+    first, total = draw.part or (0, len(target))
+    size = _CPU_BLOCK if draw.device.type == "cpu" else _GPU_BLOCK
+    for edge in range(first - first % size, first + len(target), size):
+        length = min(size, total - edge)
+        wanted = target[max(edge - first, 0) : edge + length - first]
+        # A GPU kernel's mapping of numbers to elements may depend on alignment, so there each block starts afresh.
+        direct = len(wanted) == length and draw.device.type == "cpu"
+        drawn = run(edge // size, wanted if direct else target.new_empty(length), *args[1:])
+        if not direct:
+            wanted.copy_(drawn.narrow(0, max(first - edge, 0), len(wanted)))
+    return args[0]
