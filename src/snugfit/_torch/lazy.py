@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +26,10 @@ PARAMETER_FLAG = "_is_param"
 
 # The function in `nn.init` behind `trunc_normal_`. Libraries hold on to the public one, so this one is replaced.
 TRUNC_NORMAL = "_no_grad_trunc_normal_"
+
+# A CPU generator's state is its seed, a Mersenne twister, and cached normal samples. The twister is a count of words
+# left, a flag for being seeded, a position, and its words, each in 64 bits.
+_POSITION, _WORDS = struct.Struct("=iiQ"), 624
 
 
 def hollow(cls: type[T], shape: Any, stride: Any, offset: int, dtype: torch.dtype, device: torch.device) -> T:
@@ -90,5 +95,20 @@ def unrelated_state(state: bytes, salt: str, device: torch.device) -> bytes:
     seed, noise = state[:8], hashlib.shake_128(hashlib.sha256(state).digest() + salt.encode())
     if device.type != "cpu":  # Philox: an offset follows the seed, and is a multiple of 4
         return seed + struct.pack("=q", int.from_bytes(noise.digest(7)) * 4)
-    # The Mersenne twister: words left, whether seeded, the position, 624 words, and then the cached normal samples.
-    return (seed + struct.pack("=iiQ", 1, 1, 0) + noise.digest(624 * 8)).ljust(len(state), b"\0")
+    words = np.frombuffer(noise.digest(4 * _WORDS), np.uint32)
+    return (seed + _twister(words, _WORDS)).ljust(len(state), b"\0")
+
+
+def advanced_state(state: bytes, words: int) -> bytes:
+    """A CPU generator's state after so many 32-bit words. NumPy has the same twister, and can discard them faster."""
+    left, _, _ = _POSITION.unpack_from(state, 8)
+    key = np.frombuffer(state, np.uint64, _WORDS, 8 + _POSITION.size).astype(np.uint32)
+    twister = np.random.MT19937(0)
+    twister.state = {"bit_generator": "MT19937", "state": {"key": key, "pos": _WORDS + 1 - left}}
+    twister.random_raw(words, output=False)
+    middle = _twister(twister.state["state"]["key"], twister.state["state"]["pos"])
+    return state[:8] + middle + state[8 + len(middle) :]
+
+
+def _twister(words: Any, position: int) -> bytes:
+    return _POSITION.pack(_WORDS + 1 - position, 1, position) + words.astype(np.uint64).tobytes()

@@ -58,9 +58,7 @@ class Recorder:
     def fill(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         """Most of a constructor's ops are these, and they need no meta kernel."""
         tensor: LazyTensor = args[0]
-        # A trial on one element raises what eager would for a bad argument or dtype.
-        trial = {"generator": torch.Generator()} if op in ops.RANDOM_FILLS else {}
-        op(torch.empty(1, dtype=tensor.dtype, device="cpu"), *args[1:], **kwargs | trial)
+        _try_fill(op, tensor.dtype, *args[1:])
         self._add_step(op, args, kwargs, [tensor._cell], tensor.device)
         return tensor
 
@@ -147,6 +145,13 @@ class RecordingMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._record(op, args, kwargs or {})
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _try_fill(op: Any, dtype: torch.dtype, *values: Any) -> None:
+    """A trial on one element raises what eager would for a bad argument or dtype."""
+    own = {"generator": torch.Generator()} if op in ops.RANDOM_FILLS else {}
+    op(torch.empty(1, dtype=dtype), *values, **own)
 
 
 def _starts_lazy(call: Call) -> bool:

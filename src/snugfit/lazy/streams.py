@@ -12,14 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit._torch.lazy import unrelated_state
+from snugfit._torch.lazy import advanced_state, unrelated_state
 from snugfit.lazy.history import Draw, Layout, Step, Stream
 from snugfit.lazy.ops import RANDOM_FILLS, aten, taking_generator
 
 # With rng="per_tensor" each block of this many elements has numbers of its own. Changing a size changes the weights.
-_CPU_BLOCK, _GPU_BLOCK = 1 << 16, 1 << 22
-# Unwanted numbers are drawn into a buffer that stays in cache. CPU `normal_` works in groups of 16, which divides this.
-_SCRATCH = 1 << 15
+_CPU_BLOCK, _GPU_BLOCK = 1 << 17, 1 << 22
+
+# On the CPU these take a fixed number of 32-bit words for each element, so a long run can be passed over undrawn.
+_ONE_NUMBER_EACH = (aten.uniform_.default, aten.normal_.default)
+_WORDS_EACH = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 1, torch.float64: 2}
+_WORTH_PASSING = 1 << 15
 
 
 class Bookmarks:
@@ -78,17 +81,15 @@ def draw_from(
 def skip_fill(state: bytes, device: torch.device, step: Step) -> bytes:
     """The state after a fill whose values nobody wants."""
     layout: Layout = step.args[0].layout
-    generator = set_state(torch.Generator(device), state)
-    if device.type == "cpu" and layout.is_flat and step.op in (aten.uniform_.default, aten.normal_.default):
-        # The last piece takes the remainder too, as `normal_` treats a short tensor differently.
-        pieces = max(layout.numel // _SCRATCH - 1, 0)
-        last = torch.empty(layout.numel - pieces * _SCRATCH, dtype=layout.dtype)
-        targets = [*[last[:_SCRATCH]] * pieces, last]
-    else:
-        targets = [torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=device)]
-    for target in targets:
-        step.op(target, *step.args[1:], **step.kwargs, generator=generator)
-    return state_of(generator)
+    shape, stride = layout.shape, layout.stride
+    if device.type == "cpu" and layout.is_flat and step.op in _ONE_NUMBER_EACH and layout.dtype in _WORDS_EACH:
+        # `normal_` works in groups of 16 and has its own way with the last of them, so the tail is really drawn.
+        passed = max(layout.numel // 16 - 1, 0) * 16
+        if passed >= _WORTH_PASSING:
+            state = advanced_state(state, passed * _WORDS_EACH[layout.dtype])
+            shape, stride = (layout.numel - passed,), (1,)
+    scratch = torch.empty_strided(shape, stride, dtype=layout.dtype, device=device)
+    return draw_from(state, device, step.op, (scratch, *step.args[1:]), step.kwargs)[1]
 
 
 def is_blockwise(step: Step) -> bool:

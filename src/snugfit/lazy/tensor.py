@@ -169,10 +169,10 @@ class LazyTensor(Tensor):
         if is_lazy(value):
             set_data(self, value)
             value._cell.adopt(self)
-        elif isinstance(value, Tensor):
+        elif isinstance(value, Tensor) and type(value.data) is Tensor:
             settle(self, value.data)
         else:
-            raise TypeError(f"a tensor's data must be a tensor, not {type(value).__name__}")
+            raise TypeError(f"a lazy tensor's data must be a lazy or plain tensor, not {type(value).__name__}")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         """As in eager, a parameter is cloned, and other tensors keep their attributes and their shared storage."""
