@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from snugfit import _torch, options
+from snugfit import options
 from snugfit.capture.call import BatchDims, Call
 from snugfit.capture.decompositions import decompositions, exact_decompositions
 from snugfit.capture.forward_graph import forward_graph
@@ -22,7 +22,6 @@ from snugfit.emit.program import generate
 from snugfit.emit.regions import Boundary, RegionCodeGen, canonical
 from snugfit.emit.workspace import Workspaces
 from snugfit.report import summary
-from snugfit.report.plan import Plan
 from snugfit.runtime.dispatch import Dispatcher
 from snugfit.runtime.module import CompiledModule, original
 from snugfit.runtime.program import Program
@@ -30,7 +29,8 @@ from snugfit.runtime.ranks import Alone, Ranks
 from snugfit.runtime.routine import load
 from snugfit.search.choice import Judge
 from snugfit.search.chunking import chunked
-from snugfit.search.frontier import frontiers
+from snugfit.search.frontier import find_frontier
+from snugfit.search.rewrites import add_embedding_gradients_in_place
 from snugfit.search.scheduling import Scheduler
 from snugfit.search.sharding import sharded
 
@@ -71,7 +71,7 @@ def compile(
         options.check_model(model)
         model, call = original(model), options.example_call(args, kwargs)
     chosen = options.resolve(model, call, peers, memory, forward, optimizer, backend, batch_dims)
-    pipeline = _Pipeline(chosen, peers, options.device_of(model, call))
+    pipeline = _Pipeline(chosen, peers)
     dispatcher = Dispatcher(model, forward or _plain_forward, ranks, chosen.batch_dims, pipeline.build)
     if ranks:
         from snugfit.runtime import shards  # importing DTensor takes a second
@@ -112,63 +112,38 @@ def _plain_forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 @dataclass
 class _Pipeline:
+    """Makes a program for each new kind of call. All ranks go through it together."""
+
     options: options.Options
     ranks: Ranks | Alone
-    device: torch.device
     trained: set[str] = field(default_factory=set)  # a weight that is frozen later keeps its optimizer state
 
     def build(self, request: Request, rows: int) -> Program:
-        chosen, ranks, device = self.options, self.ranks, self.device
-        fusing, on_mesh = chosen.backend == "inductor", request.batch_dims is not None
-        parameters = request.state.parameters
+        given, ranks, parameters = self.options, self.ranks, request.state.parameters
+        fusing, on_mesh = given.backend == "inductor", request.batch_dims is not None
+        device = options.device_of(parameters.values(), request.form)
         self.trained |= {name for name, parameter in parameters.items() if parameter.requires_grad}
 
         with ranks.failing_together():
             captured = capture(request, decompositions(on_mesh=on_mesh, eager_draws=not fusing))
             step = captured.step
             if request.batch_dims is not None:
-                step = sharded(step, request.batch_dims, ranks.size, rows, bool(chosen.batch_dims))
-            costs = Costs(chosen.figures, step.sizes, ranks.size)
-            copied = [index for index, form in enumerate(request.form.inputs) if not form.dense]
-            resident = resident_memory(step, costs, self.trained, chosen.optimizer, copied)
-        ranks.require_same(
-            "what their models compute", step.outline(), "All must have one model, mode and set of flags"
-        )
-        resident = max(ranks.gather(resident), key=lambda found: found.always)
+                step = sharded(step, request.batch_dims, ranks.size, rows, dims_given=bool(given.batch_dims))
+            costs = Costs(given.figures, step.sizes, ranks.size)
+            resident = resident_memory(step, costs, request.form, self.trained, given.optimizer)
+        ranks.require_same("what their models compute", captured.step.outline(), "All need one model, mode and flags")
+        resident = max(ranks.gather(resident), key=lambda each: each.always)
 
-        schedulers = [Scheduler(variant.graph, costs, fusing) for variant in (step, chunked(step)) if variant]
-        frontier = frontiers(schedulers, resident)
+        add_embedding_gradients_in_place(step)
+        variants = [variant for variant in (step, chunked(step)) if variant]
+        frontier = find_frontier([Scheduler(variant.graph, costs, fusing) for variant in variants], resident)
 
-        workspaces = Workspaces(device, [_torch.local_shard(p) for p in parameters.values()], chosen.usable)
-        judge = Judge(resident, workspaces.quick, workspaces.exact, ranks.largest)
-        accumulating = judge.fastest_within(chosen.budget, frontier[True], accumulating=True)
-        if accumulating.needs > chosen.budget:
-            raise summary.refusal(accumulating, chosen.budget, chosen.asked, chosen.forward is not None)
-        fresh = judge.fastest_within(chosen.budget, frontier[False], accumulating=False)
-        if fresh.needs > chosen.budget or sum(fresh.timeline.seconds) >= sum(accumulating.timeline.seconds):
-            fresh = accumulating
-        choices = {"step": fresh} | ({} if fresh is accumulating else {"accumulating_step": accumulating})
+        workspaces = Workspaces(device, parameters.values(), given.usable)
+        choices = Judge(resident, workspaces.quick, workspaces.exact, ranks.largest).choose(given.budget, frontier)
+        if choices.accumulating.needs > given.budget:
+            raise summary.refusal(choices.accumulating, given.budget, given.asked, given.forward is not None)
 
-        source = generate({name: choice.schedule for name, choice in choices.items()}, step.sizes, device, on_mesh)
-        routines = load(source, choices, device)
+        source = generate(choices.schedules(), step.sizes, device, on_mesh)
         placements = {name: ranks.placements(parameter.shape) for name, parameter in parameters.items()}
-        plan = Plan(
-            peak_memory=max(fresh.peak, accumulating.peak),
-            step_time=sum(fresh.timeline.seconds) + resident.optimizer.seconds,
-            code=source.text,
-            placements=placements,
-            budget=chosen.budget,
-            backend=chosen.backend,
-            recomputed=len(fresh.schedule.recomputed),
-            details=summary.details(fresh, accumulating, captured.step.sizes, chosen.backend, len(source.segments)),
-        )
-        return Program(
-            plan,
-            captured,
-            device,
-            rows,
-            routines["step"],
-            [*routines.values()][-1],
-            resident.gradients,
-            frontier[True][0].peak,
-        )
+        plan = summary.plan_of(choices, source, captured.step.sizes, placements, given.budget, given.backend)
+        return Program(plan, captured, device, rows, *load(source, choices, device), frontier.accumulating[0].peak)

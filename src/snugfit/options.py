@@ -1,7 +1,7 @@
 """The options of `compile`, checked, completed with their defaults, and agreed between ranks."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,9 +61,9 @@ def example_call(args: Any, kwargs: Any) -> Call:
     return Call.of(args, kwargs or {})
 
 
-def device_of(model: nn.Module, call: Call) -> torch.device:
+def device_of(parameters: Iterable[torch.Tensor], form: CallForm) -> torch.device:
     """Where the step runs. Stray scalars may sit on the CPU beside a model on a GPU."""
-    devices = {tensor.device for tensor in (*model.parameters(), *call.tensors) if tensor.ndim or not tensor.is_cpu}
+    devices = {each.device for each in (*parameters, *form.inputs)}
     accelerators = devices - {torch.device("cpu")}
     if len(accelerators) > 1:
         raise ValueError(f"the model and its inputs must be on one device, and are on {sorted(map(str, devices))}")
@@ -83,7 +83,7 @@ def resolve(
     with ranks.failing_together():
         asked = None if memory is None else parse_bytes(memory)
         _check(model, call, ranks, forward, optimizer, backend, batch_dims)
-        device = device_of(model, call)
+        device = device_of(model.parameters(), call.form)
         figures = Device.nominal(device)
         has_toolchain = backend != "eager" and _torch.inductor_has_toolchain(device.type)
         if backend == "inductor" and not has_toolchain:

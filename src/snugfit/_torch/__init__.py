@@ -22,6 +22,7 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
+    in_kernel_invocation_manager,
 )
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
@@ -111,6 +112,12 @@ def standard_decompositions(ops: Sequence[Any]) -> dict[Any, Callable[..., Any]]
     return dict(get_decompositions(ops))
 
 
+def fake_twin(fake: FakeTensor) -> FakeTensor:
+    """Another fake tensor with the same metadata. Any op would derive the symbolic facts about its strides anew."""
+    with in_kernel_invocation_manager(fake.fake_mode):
+        return FakeTensor(fake.fake_mode, fake, fake.fake_device)
+
+
 class SymbolicSizes:
     """A fake-tensor mode with symbolic sizes, and the conditions that running code has put on them."""
 
@@ -118,6 +125,7 @@ class SymbolicSizes:
         self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self._made: list[torch.SymInt | int] = []
         self.mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
+        self.mode.cache_enabled = False  # with symbolic sizes, filling the cache costs more than it saves
 
     def new(self, example: int) -> Any:
         """A fresh size. Torch fixes one whose example is 0 or 1."""

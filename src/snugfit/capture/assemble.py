@@ -32,11 +32,11 @@ def assemble(recording: Recording, names: Mapping[sympy.Symbol, sympy.Symbol], s
             node.replace_all_uses_with(first(node))
             node.meta["spec"] = None
     step = StepGraph(graph, sizes)
-    _add_pause(step, [freeze.number(output) for output in recording.outputs])
     placeholders = step.placeholders
     for slot, gradient in recording.gradients.items():
         handed = add_call(graph, Primitive.HAND_OVER, (gradient, slot), None, gradient)
         handed.meta.update(backward=True, layout=spec(placeholders[slot]))
+    _add_pause(step, [freeze.number(output) for output in recording.outputs])
     simplify(step)
     _isolate_write_backs(step)
     _place_hand_overs(step)
@@ -147,7 +147,7 @@ def _place_hand_overs(step: StepGraph) -> None:
             target.meta["backward"] = gradient.meta["backward"] = True
             node.update_arg(0, gradient)
         owners.add(storage(gradient))
-        node.meta.update({key: gradient.meta[key] for key in ("module", "source", "position")})
+        node.meta.update({key: gradient.meta[key] for key in ("module", "source", "checkpoint", "position")})
         moves[node] = gradient
     remove_unused(graph)
     sort(graph, moves)

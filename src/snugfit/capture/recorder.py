@@ -8,8 +8,8 @@ import torch
 from torch import fx
 
 from snugfit._torch import FakeTensor, OpOverload, TorchDispatchMode, modes_off, pytree, schema
+from snugfit.capture.memo import FakeResults
 from snugfit.capture.origins import user_line
-from snugfit.capture.stand_in_kernels import FAKE_KERNELS
 from snugfit.errors import CaptureError
 from snugfit.graph.edit import add_placeholder
 from snugfit.graph.nodes import Slot, aten
@@ -37,6 +37,7 @@ class Recorder(TorchDispatchMode):
         self.mutates = False
         self._origins, self._decompositions = origins, decompositions
         self._decomposing = self._inside_whole_call = False
+        self._results = FakeResults()
         self._nodes: dict[int, fx.Node] = {}
         self._stand_ins: dict[int, torch.Tensor] = {}
         self._alive: list[Any] = []  # so that no id is used twice
@@ -90,7 +91,7 @@ class Recorder(TorchDispatchMode):
         result = self._decomposed(op, args, kwargs)
         if result is not NotImplemented:
             return result
-        result = FAKE_KERNELS.get(op, op)(*args, **kwargs)
+        result = self._results.of(op, args, kwargs)
         if result is None or any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(result)):
             self._record(op, *pytree.tree_map(self.node_of, (args, kwargs)), result)
         return result

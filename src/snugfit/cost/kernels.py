@@ -99,7 +99,7 @@ class Costs:
     def _copied_bytes(self, value: fx.Node) -> int:
         """For making a tensor contiguous."""
         layout = spec(value)
-        return 0 if layout.is_like(layout.dense(layout.shape)) else layout.numel(self.sizes) * layout.dtype.itemsize
+        return 0 if layout.is_contiguous else layout.numel(self.sizes) * layout.dtype.itemsize
 
     def _stored_inside(self, step: Step) -> int:
         costly, stored = set[fx.Node](), 0

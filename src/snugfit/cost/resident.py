@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from snugfit.capture.call import CallForm
 from snugfit.cost.kernels import Costs
 from snugfit.cost.optimizer import MakeOptimizer, OptimizerCost, optimizer_cost
 from snugfit.graph.nodes import spec
@@ -23,13 +24,12 @@ class Resident:
 
 
 def resident_memory(
-    step: StepGraph, costs: Costs, trained: Collection[str], optimizer: MakeOptimizer | None, copied: Collection[int]
+    step: StepGraph, costs: Costs, form: CallForm, trained: Collection[str], optimizer: MakeOptimizer | None
 ) -> Resident:
-    """`trained` names the parameters that have gradients and optimizer state, and `copied` the inputs held twice."""
+    """`trained` names the parameters that have gradients and optimizer state."""
     placeholders = step.placeholders
-    inputs = [
-        costs.bytes(node) * (1 + (slot.index in copied)) for slot, node in placeholders.items() if slot.kind == "input"
-    ]
+    copies = [1 if each.dense else 2 for each in form.inputs]
+    inputs = [costs.bytes(node) * copies[slot.index] for slot, node in placeholders.items() if slot.kind == "input"]
     weights = [costs.bytes(node) for slot, node in placeholders.items() if slot.kind != "input"]
     trainable = [node for slot, node in placeholders.items() if slot.kind == "parameter" and slot.name in trained]
     return Resident(

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 
@@ -21,10 +21,12 @@ _measured: dict[tuple[Kernel, tuple[int, ...], int], int | None] = {}
 
 
 class Workspaces:
-    def __init__(self, device: torch.device, weights: Sequence[torch.Tensor], room: int) -> None:
+    def __init__(self, device: torch.device, weights: Iterable[torch.Tensor], room: int) -> None:
         """`weights` lend their memory to the trial runs, and no trial takes more than `room` bytes."""
         self._device, self._room = device, room
-        self._lenders = {(w.nbytes, w.dtype, w.device): w for w in weights if w.is_contiguous()}
+        self._lenders = {
+            (w.nbytes, w.dtype, w.device): w for w in map(_torch.local_shard, weights) if w.is_contiguous()
+        }
         self._kernel = functools.cache(lambda step: Kernel.of(step, device))
 
     def quick(self, step: Step, costs: Costs) -> int:

@@ -24,6 +24,10 @@ class Spec:
     def ndim(self) -> int:
         return len(self.shape)
 
+    @property
+    def is_contiguous(self) -> bool:
+        return self.is_like(self.dense(self.shape))
+
     def geometry(self, sizes: Sizes) -> tuple[list[int], list[int]]:
         """The shape and the strides, as numbers."""
         return [evaluate(size, sizes) for size in self.shape], [evaluate(step, sizes) for step in self.stride]

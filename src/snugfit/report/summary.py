@@ -1,20 +1,38 @@
 """Puts the search's choices into words."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import fx
 
 from snugfit.cost.simulator import live_values
+from snugfit.emit.program import Source
 from snugfit.errors import BudgetError
 from snugfit.graph.nodes import Primitive, family, is_backward, producer, spec
 from snugfit.graph.sizes import Sizes, evaluate
-from snugfit.search.choice import Choice
+from snugfit.report.plan import Plan
+from snugfit.search.choice import Choice, Choices
 from snugfit.units import format_bytes
 
 _LARGEST_SHOWN = 4
 
 
-def details(fresh: Choice, accumulating: Choice, sizes: Sizes, backend: str, segments: int) -> dict[str, str]:
+def plan_of(
+    choices: Choices, source: Source, sizes: Sizes, placements: Mapping[str, tuple[Any, ...]], budget: int, backend: str
+) -> Plan:
+    return Plan(
+        peak_memory=max(choice.peak for choice in choices),
+        step_time=choices.fresh.seconds,
+        code=source.text,
+        placements=placements,
+        budget=budget,
+        backend=backend,
+        recomputed=len(choices.fresh.schedule.recomputed),
+        details=_details(*choices, sizes, backend, len(source.segments)),
+    )
+
+
+def _details(fresh: Choice, accumulating: Choice, sizes: Sizes, backend: str, segments: int) -> dict[str, str]:
     lines = {
         "at the peak": _breakdown(max(fresh, accumulating, key=lambda choice: choice.peak)),
         "sizes": ", ".join(f"{name} <= {size}" for name, size in sizes.items()) or "fixed",

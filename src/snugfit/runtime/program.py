@@ -23,7 +23,6 @@ class Program:
     rows: int  # on a mesh, the most rows that a rank may have
     fresh: Routine  # for a call that finds no gradients, and may use their room
     accumulating: Routine
-    gradient_bytes: int
     lavish_bytes: int  # the peak of the fastest plan of all
 
     def tensors(self, state: ModelState, inputs: Sequence[Tensor]) -> dict[Slot, Tensor]:
@@ -43,12 +42,12 @@ class Program:
         needed = held + self.accumulating.accumulating_peak
         if self.accumulating.stages:
             # Autograd holds one call's gradients until it has the other's too.
-            needed = max(needed, held + self.accumulating.waiting + worst_backward) + self.gradient_bytes
+            needed = max(needed, held + self.accumulating.waiting + worst_backward) + self.accumulating.gradient_bytes
         if needed > self.plan.budget:
             raise BudgetError(
                 f"this forward needs {format_bytes(needed)} beside the earlier ones that still wait for their "
                 f"backward, and the budget is {format_bytes(self.plan.budget)}. Call backward first, or make calls "
                 "that need no gradients under torch.no_grad(), or make all the calls inside forward=, where they are "
                 "planned together",
-                minimum=max(needed, 2 * self.lavish_bytes + held + self.gradient_bytes),
+                minimum=max(needed, 2 * self.lavish_bytes + held + self.accumulating.gradient_bytes),
             )

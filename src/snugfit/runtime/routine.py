@@ -13,7 +13,7 @@ from snugfit.emit.program import HELPERS, Source
 from snugfit.graph.edit import descendants
 from snugfit.graph.nodes import Primitive, Slot, storage
 from snugfit.runtime import pieces
-from snugfit.search.choice import Choice
+from snugfit.search.choice import Choice, Choices
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,15 @@ class Routine:
     reread_outputs: tuple[int, ...]
     waiting: int  # the bytes that it holds between forward and backward
     accumulating_peak: int
+    gradient_bytes: int
 
 
-def load(source: Source, choices: Mapping[str, Choice], device: torch.device) -> dict[str, Routine]:
+def load(source: Source, choices: Choices, device: torch.device) -> tuple[Routine, Routine]:
+    """The routines for a call that finds no gradients, and for one that accumulates."""
     namespace = execute(source.text, {"device": device} | {name: getattr(pieces, name) for name in HELPERS})
     namespace |= {name: segment(kernel, torch.get_num_threads()) for name, kernel in source.segments.items()}
-    return {name: _routine(namespace[name], choice) for name, choice in choices.items()}
+    names = list(choices.schedules())
+    return _routine(namespace[names[0]], choices.fresh), _routine(namespace[names[-1]], choices.accumulating)
 
 
 def _routine(start: Callable[..., Any], choice: Choice) -> Routine:
@@ -57,4 +60,5 @@ def _routine(start: Callable[..., Any], choice: Choice) -> Routine:
         ),
         waiting=timeline.waiting + timeline.resident.inputs,
         accumulating_peak=timeline.peak(accumulating=True),
+        gradient_bytes=timeline.resident.gradients,
     )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from snugfit import _torch
+from snugfit.graph.spec import dense_strides
 from snugfit.runtime.collectives import Collectives
 from snugfit.runtime.ranks import Ranks
 from snugfit.search.sharding import is_sharded
@@ -34,15 +35,15 @@ def distribute(model: nn.Module, ranks: Ranks) -> None:
             buffer.copy_(shared)
     plain = tuple(parameter for parameter in model.parameters() if not isinstance(parameter, DTensor))
     for old in plain:
-        new = nn.Parameter(_distributed(old, ranks), old.requires_grad)
+        new = nn.Parameter(_own_part(_from_rank_0(old.detach(), ranks), ranks), old.requires_grad)
         if ranks.from_rank_0(old.grad is not None):
-            new.grad = _distributed(old if old.grad is None else old.grad, ranks)
+            new.grad = _own_part(_from_rank_0(torch.zeros_like(old) if old.grad is None else old.grad, ranks), ranks)
         vars(new).update(vars(old))
         _torch.move_hooks(old, new)
         old.grad, old.data = None, old.new_empty(0)
         old.__class__ = _Forwarder
         vars(old)["successor"] = new
-    _replace_references(plain)
+    _replace_references(plain, ranks)
 
 
 def _from_rank_0(tensor: Tensor, ranks: Ranks) -> Tensor:
@@ -51,15 +52,22 @@ def _from_rank_0(tensor: Tensor, ranks: Ranks) -> Tensor:
     return tensor
 
 
-def _distributed(tensor: Tensor, ranks: Ranks) -> DTensor:
-    whole = _from_rank_0(tensor.detach(), ranks)
-    local = Collectives(ranks, ()).own_shard(whole) if is_sharded(whole.shape, ranks.size) else whole.clone()
+def _own_part(whole: Tensor, ranks: Ranks) -> DTensor:
+    local = (
+        Collectives(ranks, ()).own_shard(whole)
+        if is_sharded(whole.shape, ranks.size)
+        else whole.clone(memory_format=torch.contiguous_format)
+    )
     return DTensor.from_local(
-        local, ranks.mesh, ranks.placements(whole.shape), shape=whole.shape, stride=whole.stride()
+        local,
+        ranks.mesh,
+        ranks.placements(whole.shape),
+        shape=whole.shape,
+        stride=dense_strides(whole.shape, range(whole.ndim)),
     )
 
 
-def _replace_references(olds: tuple[nn.Parameter, ...]) -> None:
+def _replace_references(olds: tuple[nn.Parameter, ...], ranks: Ranks) -> None:
     """Put each successor in every list and dict that holds its parameter: the modules', the optimizers' and the user's.
 
     The object itself cannot become a DTensor, since Python cannot change a class to one with other `__slots__`.
@@ -73,8 +81,16 @@ def _replace_references(olds: tuple[nn.Parameter, ...]) -> None:
             if any(id(key) in successors for key, _ in entries):
                 holder.clear()
             for key, value in entries:
+                if id(key) in successors and isinstance(value, dict):
+                    _shard_optimizer_state(value, successors[id(key)], ranks)
                 if id(key) in successors or id(value) in successors or key not in holder:
                     holder[successors.get(id(key), key)] = successors.get(id(value), value)
+
+
+def _shard_optimizer_state(state: dict[str, Any], parameter: Tensor, ranks: Ranks) -> None:
+    for name, value in state.items():
+        if type(value) is Tensor and value.shape == parameter.shape and name != "step":
+            state[name] = _own_part(value, ranks)
 
 
 class _Forwarder(nn.Parameter):

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from snugfit.cost.kernels import Costs
 from snugfit.cost.resident import Resident
 from snugfit.cost.simulator import Timeline, Workspace, simulate
 from snugfit.graph.schedule import Schedule
-from snugfit.search.frontier import Candidate
+from snugfit.search.frontier import Candidate, Frontier
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,20 @@ class Choice:
     accumulating: bool
     peak: int  # as far as it has been measured, on the worst rank
     needs: int  # the smallest budget that picks it. The predictions must fit too, and they may be higher
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.timeline.seconds) + self.timeline.resident.optimizer.seconds
+
+
+class Choices(NamedTuple):
+    fresh: Choice  # for a call that finds no gradients, and may use their room
+    accumulating: Choice
+
+    def schedules(self) -> dict[str, Schedule]:
+        """By the names of their generated functions. One serves both kinds of call if no other is faster."""
+        other = {} if self.fresh is self.accumulating else {"accumulating_step": self.accumulating.schedule}
+        return {"step": self.fresh.schedule} | other
 
 
 @dataclass(frozen=True)
@@ -32,7 +47,16 @@ class Judge:
     exact: Workspace  # compiles the segments too
     worst_of_ranks: Callable[[int], int]
 
-    def fastest_within(self, budget: int, candidates: Sequence[Candidate], accumulating: bool) -> Choice:
+    def choose(self, budget: int, frontier: Frontier) -> Choices:
+        """If nothing fits, both choices are the smallest plan."""
+        accumulating = self._fastest_within(budget, frontier.accumulating, accumulating=True)
+        if accumulating.needs <= budget:
+            fresh = self._fastest_within(budget, frontier.fresh, accumulating=False)
+            if fresh.needs <= budget and fresh.seconds < accumulating.seconds * (1 - 1e-9):
+                return Choices(fresh, accumulating)
+        return Choices(accumulating, accumulating)
+
+    def _fastest_within(self, budget: int, candidates: Sequence[Candidate], accumulating: bool) -> Choice:
         """The first candidate that fits, or else the last, whose `needs` is then above the budget."""
         for candidate in [candidate for candidate in candidates[:-1] if candidate.peak <= budget]:
             choice = self._weigh(candidate, budget, accumulating)

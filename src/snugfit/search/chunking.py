@@ -14,7 +14,7 @@ from torch import fx
 from snugfit.factors.contractions import PRODUCTS
 from snugfit.factors.division import Cut, Split
 from snugfit.factors.linearity import is_linear
-from snugfit.graph.edit import add_call, add_copy, ancestors, copied, descendants, remove_unused, sort
+from snugfit.graph.edit import add_call, add_copy, ancestors, copied, descendants, reachable, remove_unused, sort
 from snugfit.graph.nodes import (
     Primitive,
     aten,
@@ -23,12 +23,12 @@ from snugfit.graph.nodes import (
     is_backward,
     is_item,
     is_random,
-    is_view,
     operands,
     results,
     spec,
 )
 from snugfit.graph.sizes import evaluate
+from snugfit.graph.spec import Spec
 from snugfit.graph.step import CHUNK, START, StepGraph
 from snugfit.search.loops import Region, fold_into_loop, layout_in
 
@@ -57,8 +57,13 @@ def _heads(step: StepGraph) -> Iterator[_Head]:
     if product is None:
         return
     wide = spec(product).numel(step.sizes) // 2
-    # The product sees rows as one factor. Its views show what they are made of, and only a part may get through.
-    for value in (product, *filter(is_view, product.users)):
+
+    def wide_users(node: fx.Node) -> list[fx.Node]:
+        tensors = (user for user in node.users if isinstance(user.meta["spec"], Spec) and family(user) not in PRODUCTS)
+        return [user for user in tensors if spec(user).numel(step.sizes) > wide]
+
+    # The product sees rows as one factor. Later shapes show what they are made of, and only a part may get through.
+    for value in {spec(node).shape: node for node in sorted(reachable([product], wide_users), reverse=True)}.values():
         for dim, size in enumerate(spec(value).shape[:-1]):
             cut = Cut(size, CHUNK, START, step.sizes)
             region = _grow(cut, value, Split(dim), wide) if evaluate(size, step.sizes) > 1 else None

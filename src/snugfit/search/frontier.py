@@ -11,6 +11,7 @@ and a dynamic program keeps the pairs of peak and time that no other pair beats.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,8 +48,15 @@ class Candidate:
         return self.scheduler.schedule(Decisions(blocks, recomputed, chunks))
 
 
-def frontiers(schedulers: Sequence[Scheduler], resident: Resident) -> dict[bool, list[Candidate]]:
-    """The candidates, fastest first, for a call that accumulates gradients (True) and one that finds none (False)."""
+class Frontier(NamedTuple):
+    """Candidates, fastest first, for a call that finds no gradients and for one that adds to them."""
+
+    fresh: list[Candidate]
+    accumulating: list[Candidate]
+
+
+def find_frontier(schedulers: Sequence[Scheduler], resident: Resident) -> Frontier:
+    """Each scheduler stands for one variant of the step's graph."""
     found: dict[bool, list[Candidate]] = {False: [], True: []}
     for scheduler in schedulers:
         for blocks in partitions(scheduler.flow, scheduler.costs):
@@ -64,10 +72,12 @@ def frontiers(schedulers: Sequence[Scheduler], resident: Resident) -> dict[bool,
                     candidates.append(
                         Candidate(total, max(peak, timelines[0].optimizer_peak), scheduler, options, picks)
                     )
-    return {
-        accumulating: [candidates[i] for i in _unbeaten(*np.array([(c.seconds, c.peak) for c in candidates]).T)]
-        for accumulating, candidates in found.items()
-    }
+    return Frontier(_unbeaten_candidates(found[False]), _unbeaten_candidates(found[True]))
+
+
+def _unbeaten_candidates(candidates: list[Candidate]) -> list[Candidate]:
+    times, peaks = np.array([c.seconds for c in candidates]), np.array([c.peak for c in candidates])
+    return [candidates[index] for index in _unbeaten(times, peaks)]
 
 
 def _options(scheduler: Scheduler, blocks: Blocks) -> list[Decisions]:

@@ -1,0 +1,145 @@
+"""What unmodified models do, and capture must reproduce."""
+
+import collections
+import copy
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+import snugfit
+from tests.support import models, oracle
+from tests.support.zoo import ZOO
+
+
+def check(model, forward, *args):
+    reference = copy.deepcopy(model)
+    step = snugfit.compile(model, args, forward=forward, backend="eager")
+    for _ in range(2):
+        oracle.assert_same_backward(step, reference, *args, forward=forward)
+        oracle.assert_same_state(step, reference)
+    return step
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_language_model_returns_its_own_output_for_masked_keyword_inputs(name):
+    model, reference = ZOO[name].model(), ZOO[name].model()
+    batch = ZOO["gpt2"].test_data() | {"use_cache": True, "output_hidden_states": True}
+    step = snugfit.compile(model, (), batch, backend="eager")
+    outputs = []
+    for run in (step, reference):
+        torch.manual_seed(5)
+        outputs.append(run(**batch))
+        (outputs[-1].loss + outputs[-1].logits.square().mean() + outputs[-1].hidden_states[1].mean()).backward()
+    ours, theirs = outputs
+    assert type(ours) is type(theirs)
+    assert list(ours) == list(theirs)
+    torch.testing.assert_close(ours.logits, theirs.logits)
+    torch.testing.assert_close(ours.past_key_values.layers[1].keys, theirs.past_key_values.layers[1].keys)
+    oracle.assert_same_gradients(step, reference)
+
+
+def test_any_structure_goes_in_and_comes_out():
+    @dataclasses.dataclass(slots=True)
+    class Box:
+        tensors: list
+        note: str
+
+    Pair = collections.namedtuple("Pair", "box rows")
+
+    def forward(model, box, scale):
+        return {
+            "pair": Pair(Box([model(x) * scale["by"] for x in box.tensors], box.note), box.tensors[0].shape),
+            "no": None,
+        }
+
+    model = nn.Linear(4, 2)
+    step = snugfit.compile(model, (Box([torch.ones(5, 4)] * 2, "a"), {"by": 2}), forward=forward, backend="eager")
+    box = Box([torch.randn(3, 4), torch.randn(3, 4)], "a")
+    ours, theirs = step(box, {"by": 2}), forward(model, box, {"by": 2})
+    assert (ours["no"], ours["pair"].rows, ours["pair"].box.note, len(step.plans)) == (None, (3, 4), "a", 1)
+    torch.testing.assert_close(ours["pair"].box.tensors, theirs["pair"].box.tensors)
+
+
+def test_a_custom_function_keeps_its_backward():
+    class StraightThrough(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.round()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * (ctx.saved_tensors[0].abs() < 0.5)
+
+    check(nn.Linear(4, 4), lambda model, x: StraightThrough.apply(model(x)).exp().sum(), torch.randn(9, 4))
+
+
+def test_tensor_and_module_hooks_act_on_gradients():
+    def forward(model, x):
+        hidden = model[0](x)
+        hidden.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+        return model[2](hidden).square().sum()
+
+    model = models.mlp(4, 8, 2)
+    model[2].register_full_backward_hook(lambda _module, inputs, _outputs: (-inputs[0],))
+    check(model, forward, torch.randn(9, 4))
+
+
+def test_tied_weights_get_one_summed_gradient():
+    model = nn.Sequential(nn.Embedding(11, 4, padding_idx=2), nn.Linear(4, 11, bias=False))
+    model[1].weight = model[0].weight
+    step = check(model, lambda model, ids: model(ids).square().mean(), torch.arange(15).view(3, 5) % 11)
+    assert len(list(step.parameters())) == 1
+
+
+def test_buffers_are_written_back_however_they_change():
+    class Tracking(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            for name in ("rebound", "previous", "sliced", "by_data"):
+                self.register_buffer(name, torch.ones(4))
+
+        def forward(self, x):
+            y = super().forward(x) * self.rebound
+            self.rebound, self.previous = 0.9 * self.rebound + y.detach().mean(0), self.rebound
+            self.sliced[:2] += 1
+            self.by_data.data.mul_(2)
+            return y + self.sliced + self.by_data
+
+    check(Tracking(), lambda model, x: model(x).square().sum(), torch.randn(3, 4))
+
+
+def test_spectral_norm_iterates_once_a_step():
+    model = nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6))
+    check(model, lambda model, x: model(x).square().sum(), torch.randn(3, 6))
+
+
+def test_an_input_changed_in_place_is_changed_for_the_caller():
+    x = torch.randn(3, 4)
+    model, expected = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 2)), x.relu()
+    step = snugfit.compile(model, (x,), backend="eager")
+    assert not torch.equal(x, expected)
+    step(x).sum().backward()
+    assert torch.equal(x, expected)
+    torch.testing.assert_close(model[1].weight.grad, expected.sum(0).expand(2, 4))
+
+
+@torch.library.custom_op("snugfit_tests::triple", mutates_args=())
+def triple(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(x.numpy(force=True) * 3)
+
+
+triple.register_fake(torch.empty_like)
+triple.register_autograd(lambda _ctx, gradient: triple(gradient))
+
+
+def test_a_custom_op_runs_as_it_is():
+    check(nn.Linear(4, 4), lambda model, x: triple(model(x)).sin().sum(), torch.randn(3, 4))
+
+
+def test_a_model_with_nothing_to_do_or_to_train_runs():
+    x = torch.randn(3)
+    assert torch.equal(snugfit.compile(nn.Identity(), (x,), backend="eager")(x), x)
+    assert torch.equal(snugfit.compile(nn.Tanh(), (x,), backend="eager")(x), x.tanh())

@@ -1,0 +1,165 @@
+"""Splits every op along every factor of its rule, runs the pieces, and recombines them."""
+
+import functools
+
+import pytest
+import sympy
+import torch
+from torch import fx, nn
+from torch.nn import functional as F
+
+from snugfit.capture.call import Call
+from snugfit.capture.decompositions import decompositions
+from snugfit.capture.pipeline import Request, capture
+from snugfit.capture.state import ModelState
+from snugfit.factors import rule
+from snugfit.factors.division import Cut, Split, Unsplit
+from snugfit.factors.linearity import is_linear
+from snugfit.graph.nodes import Primitive, family, is_item, is_random, operands, spec
+from snugfit.graph.sizes import evaluate
+from snugfit.graph.step import CHUNK, START
+from snugfit.runtime import pieces
+from tests.support import oracle
+
+aten = torch.ops.aten
+
+
+def indices(x, limit):
+    return (x.detach().abs() * 10).long() % limit
+
+
+def written_into(x):
+    y = x.clone()
+    y[:, 1], y[:, :, 2:4] = x[:, 0] * 2, 1
+    y[..., 0].zero_()
+    return y
+
+
+# Each takes one tensor of shape (4, 3, 6, 5). Its backward is captured and tested too.
+PROGRAMS = {
+    "pointwise": lambda x: [x * x[0] + x[:, :1].exp(), torch.where(x > 0, x, x[0, 0]), x.double(), 1 - x, x.masked_fill(x > 1, 2)],
+    "activations": lambda x: [f(x) for f in (F.gelu, F.silu, F.hardswish, F.hardsigmoid, F.hardtanh, F.leaky_relu, F.elu, F.softplus, F.mish)],
+    "factories": lambda x: [x + torch.zeros(x.shape) + torch.ones(x.shape) + torch.full_like(x, 2) + torch.ones_like(x.mT).mT],
+    "reshapes": lambda x: [x.view(12, 30) * 2, x.view(2, 2, 18, 5).sin(), x.view(6, 4, 15) + 1, x.permute(2, 0, 3, 1).flatten(0, 1)],
+    "moves": lambda x: [x.transpose(0, 2) * 2, x[0, 0].t() * 2, x.unsqueeze(2).expand(4, 3, 2, 6, 5) * 2, x[:1].repeat(3, 1, 2, 1)],
+    "cuts": lambda x: [x[:, 1] * 2, x[:, :, 1:5:2] * 2, torch.cat([x, x], 2), torch.stack([x, x], 1), written_into(x)],
+    "pads": lambda x: [F.pad(x, (1, 2, 0, 0, 1, 0)), *(F.pad(y, (1, 1) * (y.ndim - 2), mode) for y in (x, x[0]) for mode in ("reflect", "replicate"))],
+    "reorders": lambda x: [x.flip(1), x.roll(1, 2), x.tril(), x.triu()],
+    "products": lambda x: [x[0, 0] @ x[1, 0].t(), x[0] @ x[1].mT, F.linear(x, x[0, 0], x[0, 0, :, 0]), torch.baddbmm(x[0, :, :1, :1], x[0], x[1].mT)],
+    "convolutions": lambda x: [F.conv2d(x, x[:2, :, :3, :3], x[:2, 0, 0, 0]), F.conv_transpose1d(x[0], x[0, :, :, :2].transpose(0, 1))],
+    "attention": lambda x: [F.scaled_dot_product_attention(x, x * 2, x + 1, mask) for mask in (None, x.detach()[:, :1, :, :1].expand(4, 1, 6, 6))],
+    "sums": lambda x: [x.sum(), x.sum((0, 2)), x.mean(-1, keepdim=True), x.cumsum(1), x.detach().cumprod(2)],
+    "reductions": lambda x: [x.amax(1), x.amin((0, 1)), x.argmax(2), x.argmin(0), x.max(1)[0], x.min(3)[0], (x > 0).any(1), (x > 0).all(2), x.detach().prod(3)],
+    "statistics": lambda x: [x.logsumexp(1), x.norm(dim=2), x.var(1), x.std(0), *torch.var_mean(x, 2), x.sort(1)[0], x.topk(2)[0]],
+    "norms": lambda x: [x.softmax(1), x.log_softmax(-1), aten._safe_softmax(x, 2), F.layer_norm(x, (5,), x[0, 0, 0], x[0, 0, 1]), F.group_norm(x, 1, x[0, :, 0, 0], x[1, :, 0, 0])],
+    "images": lambda x: [F.max_pool2d(x, 2), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 2), aten.upsample_nearest2d(x, [7, 7]), aten.upsample_bilinear2d(x, [7, 7], False)],
+    "lookups": lambda x: [F.embedding(indices(x[0], 6), x[0, 0]), x.index_select(2, indices(x[0, 0, 0], 6)), x.gather(1, indices(x, 3)), x[:, indices(x[0, 0], 3), indices(x[0, 0, 0], 6)]],
+    "scatters": lambda x: [x.scatter(1, indices(x[:, :1], 3), x[:, :1] * 2), x.scatter_add(3, indices(x, 5), x), indices(x, 9) // 2],
+}  # fmt: skip
+
+
+@functools.cache
+def run(name):
+    """Each ATen node of a program's graph, with the sizes and the value of every node."""
+    torch.manual_seed(0)
+    model, x = nn.Module(), torch.randn(4, 3, 6, 5, requires_grad=True)
+    call = Call.of((x,), {})
+    request = Request(model, lambda _, x: PROGRAMS[name](x), ModelState(model), call.form, call.shapes)
+    captured = capture(request, decompositions(on_mesh=False, eager_draws=True))
+    sizes, values = captured.step.sizes, {}
+    for node in captured.step.graph.nodes:
+        if node.op == "placeholder":
+            values[node] = (
+                x.detach() if node.meta["slot"].kind == "input" else captured.constants[node.meta["slot"].index]
+            )
+        elif node.target is Primitive.PAUSE:
+            values[node] = [tangent and tangent.empty(sizes).normal_() for tangent in node.meta["spec"]]
+        elif node.target is not Primitive.HAND_OVER:
+            values[node] = call_node(node, values.__getitem__, sizes)
+    nodes = [node for node in values if hasattr(node.target, "overloadpacket") and not is_random(node)]
+    return [node for node in nodes if "empty" not in str(node.target)], sizes, values
+
+
+def call_node(node, value_of, sizes):
+    def concrete(argument):
+        if isinstance(argument, fx.Node):
+            return value_of(argument)
+        return evaluate(argument, sizes) if isinstance(argument, sympy.Basic) else argument
+
+    args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), concrete)
+    return (pieces.take if node.target is Primitive.TAKE else node.target)(*args, **kwargs)
+
+
+def divisions(node, sizes):
+    """Each way in which the rule lets a whole dim of some operand or of the result be split."""
+    result = node.meta["spec"][0] if isinstance(node.meta["spec"], tuple) else node.meta["spec"]
+    for index, tensor in [*enumerate(map(spec, operands(node))), (None, result)]:
+        for dim, size in enumerate(tensor.shape if tensor else ()):
+            cut = Cut(size, CHUNK, START, sizes)
+            found = cut.from_result(node, 0, Split(dim)) if index is None else cut.from_operand(node, index, Split(dim))
+            if found and evaluate(size, sizes) > 1:
+                yield cut, found
+
+
+def in_pieces(node, cut, division, values, sizes):
+    graph = fx.Graph()
+    piece = cut.add_piece(
+        graph, node, division, lambda v, split: cut.add_take(graph, v, split, node) if isinstance(split, Split) else v
+    )
+    whole = evaluate(cut.whole, sizes)
+    expected = values[node] if isinstance(values[node], tuple) else (values[node],)
+    totals = [None if value is None else torch.zeros_like(value) for value in expected]
+    for start, count in ((0, 1), (1, whole - 1)):
+        local, local_sizes = dict(values), {**sizes, START.name: start, CHUNK.name: count}
+        for member in graph.nodes:
+            local[member] = call_node(member, local.__getitem__, local_sizes)
+        parts = local[piece] if isinstance(local[piece], tuple) else (local[piece],)
+        for total, part, layout in zip(totals, parts, division.results, strict=True):
+            if isinstance(layout, Split) and total is not None:
+                pieces.put(total, part, layout.dim, evaluate(layout.outer, sizes), whole, start, count)
+            elif layout is Unsplit.PARTIAL and total is not None:
+                total += part
+    for member in reversed(graph.nodes):
+        graph.erase_node(member)  # so that it no longer counts as a user of the captured nodes
+    return [(total, value) for total, value in zip(totals, expected, strict=True) if value is not None]
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_pieces_of_every_op_recombine_to_its_result(name):
+    nodes, sizes, values = run(name)
+    cases = [(node, *case) for node in nodes for case in divisions(node, sizes)]
+    assert cases
+    for node, cut, division in cases:
+        for total, expected in in_pieces(node, cut, division, values, sizes):
+            oracle.assert_close(total, expected, f"{node.target}: {rule.rule_for(node)}, {division}")
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_every_op_called_linear_is(name):
+    nodes, sizes, values = run(name)
+    for node in nodes:
+        floats = [value for value in node.all_input_nodes if spec(value).dtype.is_floating_point]
+        for varying in [floats, *([value] for value in floats)] if floats else ():
+            if is_linear(node, varying) and not is_item(node):
+                other = {
+                    value: torch.randn_like(values[value].clone()).as_strided(
+                        values[value].shape, values[value].clone().stride()
+                    )
+                    for value in varying
+                }
+                mixed = {value: 2 * values[value] + other[value] for value in varying}
+                results = [call_node(node, (values | change).__getitem__, sizes) for change in (other, mixed)]
+                oracle.assert_close(results[1], 2 * values[node] + results[0], str(node.target))
+
+
+def test_the_programs_reach_every_rule_that_can_be_run_here():
+    reached = {key for name in PROGRAMS for node in run(name)[0] for key in (node.target, family(node))}
+    missing = {str(key) for key in rule._TABLE.keys() - reached - {torch.Tag.pointwise}}
+    elsewhere = ("_attention", "_fused_rms_norm", "rand", "bernoulli", "uniform", "normal", "dropout", "empty", "_like")
+    assert {name for name in missing if not any(part in name for part in elsewhere)} == set()
+
+
+def test_rules_read_as_text():
+    rules = {str(rule.rule_for(node)) for name in ("products", "reshapes") for node in run(name)[0]}
+    assert "self=mk, mat2=kn -> mn" in rules
+    assert "self=abcd, size=(ab)(cd) -> (ab)(cd)" in rules

@@ -1,0 +1,106 @@
+"""A call never runs a plan that was made for something else."""
+
+import copy
+
+import torch
+from torch import nn
+
+import snugfit
+from tests.support import models, oracle
+
+
+def total(model, x):
+    return model(x).square().mean()
+
+
+def pair(model, x, forward=total):
+    reference = copy.deepcopy(model)
+    return snugfit.compile(model, (x,), forward=forward, backend="eager"), reference
+
+
+def test_train_eval_train():
+    x = torch.randn(16, 4)
+    step, reference = pair(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2)), x)
+    for mode in (True, False, True):
+        oracle.assert_same_backward(step.train(mode), reference.train(mode), x, forward=total)
+        oracle.assert_same_state(step, reference)
+    assert len(step.plans) == 2
+    for model in (step, reference):
+        model.get_submodule("1").eval()
+    oracle.assert_same_backward(step, reference, x, forward=total)
+
+
+def test_freezing_and_unfreezing():
+    x = torch.randn(3, 4)
+    step, reference = pair(models.mlp(4, 8, 2), x)
+    for trainable in (False, True):
+        for model in (step, reference):
+            model.zero_grad()
+            model.get_submodule("0").requires_grad_(trainable)
+        oracle.assert_same_backward(step, reference, x, forward=total)
+    assert len(step.plans) == 2
+
+
+def test_no_grad_inference_mode_and_autocast():
+    x = torch.randn(3, 4)
+    step, reference = pair(models.mlp(4, 8, 2), x, forward=lambda model, x: model(x))
+    for context in (
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu", torch.bfloat16),
+        torch.enable_grad,
+    ):
+        with context():
+            output, expected = step(x), reference(x)
+        assert output.requires_grad == expected.requires_grad
+        torch.testing.assert_close(output, expected)
+
+
+def test_changed_attributes_hooks_children_and_dtypes():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.settings, self.table = nn.Linear(4, 4), {"power": 1}, torch.ones(4)
+            self.register_buffer("shift", torch.zeros(4))
+
+        def forward(self, x):
+            return (self.layer(x.to(self.shift.dtype)) * self.table + self.shift) ** self.settings["power"]
+
+    changes = [
+        lambda model: model.settings.update(power=2),
+        lambda model: setattr(model, "table", torch.full((4,), 3.0)),
+        lambda model: model.layer.register_forward_hook(lambda _module, _args, output: output + 1),
+        lambda model: setattr(model, "layer", nn.Sequential(model.layer, nn.Tanh())),
+        lambda model: model.double(),
+    ]
+    free_changes = [lambda model: model.table.add_(1), lambda model: setattr(model, "shift", model.shift + 1)]
+    model, x = Scaled(), torch.randn(3, 4)
+    step, reference = pair(model, x)
+    for change in changes + free_changes:
+        change(model), change(reference)
+        oracle.assert_same_backward(step, reference, x, forward=total)
+    assert len(step.plans) == 1 + len(changes)
+
+
+def test_a_branch_on_a_size_or_a_flag_gets_a_plan_for_each_side():
+    def forward(model, x, negate=False):
+        y = model(x) if x.shape[1] > 5 else model(x).tanh()
+        return (-y if negate else y).sum() / x.shape[1] ** 0.5
+
+    step, reference = pair(models.mlp(4, 8, 2), torch.randn(4, 9, 4), forward)
+    for shape, plans in (((3, 6, 4), 1), ((2, 5, 4), 2), ((2, 3, 4), 2), ((1, 7, 4), 3)):
+        oracle.assert_same_backward(step, reference, torch.randn(shape), forward=forward)
+        assert len(step.plans) == plans
+    oracle.assert_same_backward(step, reference, torch.randn(4, 9, 4), forward=forward, negate=True)
+
+
+def test_inputs_may_be_sliced_transposed_or_expanded():
+    def forward(model, x):
+        return model(x).sum() + x.as_strided((2,), (1,), x.storage_offset()).sum()
+
+    data = torch.randn(8, 8)
+    step, reference = pair(models.mlp(4, 8, 2), data[:4, :4].contiguous())
+    for x in (data[:4, 2:6], data[:4, :4].t(), data[0, :4].expand(4, 4), data.view(16, 4)[5:9]):
+        oracle.assert_same_backward(step, reference, x, forward=total)
+    step, reference = pair(models.mlp(4, 8, 2), data.view(16, 4)[:4], forward)
+    oracle.assert_same_backward(step, reference, data.view(16, 4)[5:9], forward=forward)

@@ -1,0 +1,130 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+import snugfit
+from tests.support import models, oracle
+from tests.support.zoo import cross_entropy
+
+
+def problem():
+    return models.mlp(6, 7, 5), {"x": torch.randn(8, 6), "y": torch.randint(5, (8,))}
+
+
+def compiled(mesh, model, batch, **options):
+    options = {"forward": cross_entropy, "backend": "eager"} | options
+    return snugfit.compile(model, (), oracle.own_rows(batch, mesh), mesh=mesh, **options)
+
+
+def rank_0s_values(mesh):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5))
+        model[1].running_mean.normal_()
+        return model
+
+    model = build(mesh.get_local_rank())
+    oracle.assert_same_state(compiled(mesh, model, problem()[1]), build(0), tolerance=0)
+
+
+def test_rank_0s_weights_and_buffers_win(two_ranks):
+    two_ranks(rank_0s_values)
+
+
+def train_with_optimizer_made(mesh, when):
+    model, batch = problem()
+    reference, held, hooked = copy.deepcopy(model), tuple(model.parameters()), []
+    held[0].register_hook(lambda gradient: hooked.append(gradient.shape))
+
+    def make(parameters):
+        return torch.optim.SGD(parameters, lr=0.1, momentum=0.9)
+
+    optimizer, expected = make(model.parameters()), make(reference.parameters())
+    for each, its in ((model, optimizer), (reference, expected)) if when == "after a step" else ():
+        cross_entropy(each, **batch).backward()
+        its.step()
+        its.zero_grad()
+    step = compiled(mesh, model, batch)
+    if when in ("after", "from old references"):
+        optimizer = make(model.parameters() if when == "after" else held)
+    hooked.clear()
+    for _ in range(2):
+        oracle.assert_same_backward(step, reference, forward=cross_entropy, mesh=mesh, **batch)
+        norms = [nn.utils.clip_grad_norm_(each.parameters(), 0.1) for each in (model, reference)]
+        oracle.assert_close(*norms)
+        for each in (optimizer, expected):
+            each.step()
+            each.zero_grad()
+    oracle.assert_same_state(step, reference)
+    assert hooked == [(7, 6)] * 2
+
+
+@pytest.mark.parametrize("when", ["before", "after", "after a step", "from old references"])
+def test_an_optimizer_trains_whenever_it_was_made(two_ranks, when):
+    two_ranks(train_with_optimizer_made, when)
+
+
+def refused_and_untouched(mesh):
+    model, batch = problem()
+    with pytest.raises(snugfit.BudgetError):
+        compiled(mesh, model, batch, memory=10)
+    assert not any(isinstance(parameter, DTensor) for parameter in model.parameters())
+    compiled(mesh, model, batch)
+    with pytest.raises(ValueError, match="needs that mesh"):
+        compiled(None, model, batch)
+
+
+def test_a_refusal_leaves_the_model_whole(two_ranks):
+    two_ranks(refused_and_untouched)
+
+
+def disagree_in_compile(mesh, what):
+    rank = mesh.get_local_rank()
+    model, batch = problem()
+    options = {
+        "memory": {"memory": 10**6 + rank},
+        "computation": {"forward": lambda model, x, y: cross_entropy(model, x * (2 + rank), y)},
+        "failure": {"forward": lambda model, x, y: cross_entropy(model, x, y) * (x.sum().item() if rank else 1)},
+    }.get(what, {})
+    with pytest.raises(snugfit.SnugfitError) as error:
+        compiled(mesh, models.mlp(6, 7 + rank, 5) if what == "model" else model, batch, **options)
+    return type(error.value).__name__, str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("what", "named"),
+    [
+        ("memory", "memory=1000001"),
+        ("model", "0.weight of shape [8, 6]"),
+        ("computation", "mul"),
+        ("failure", "values"),
+    ],
+)
+def test_ranks_that_disagree_in_compile_are_all_told(two_ranks, what, named):
+    (first, message), (second, other_message) = two_ranks(disagree_in_compile, what)
+    assert (first, second) == ("RankMismatchError", "CaptureError" if what == "failure" else "RankMismatchError")
+    assert named in message
+    assert named in other_message
+
+
+def disagree_in_a_call(mesh):
+    def forward(model, x, deep=False):
+        return (model(x).tanh() if deep else model(x)).sum()
+
+    rank, x = mesh.get_local_rank(), torch.randn(2, 9, 6)
+    step = snugfit.compile(models.mlp(6, 7, 5), (x,), forward=forward, mesh=mesh, backend="eager")
+    with pytest.raises(snugfit.RankMismatchError, match=r"\(rows, 9, 6\).*\(rows, 8, 6\)"):
+        step(x[:, : 9 - rank].contiguous())
+    with pytest.raises(snugfit.RankMismatchError, match="tanh"):
+        step(x, deep=rank == 1)
+    with pytest.raises(ValueError, match="rank 1 was given an empty batch"):
+        step(x[: 1 - rank])
+    return step(x).item()
+
+
+def test_ranks_that_disagree_in_a_call_are_all_told_and_can_go_on(two_ranks):
+    first, second = two_ranks(disagree_in_a_call)
+    assert first == second
