@@ -63,7 +63,7 @@ def example_call(args: Any, kwargs: Any) -> Call:
 
 def device_of(parameters: Iterable[torch.Tensor], form: CallForm) -> torch.device:
     """Where the step runs. Stray scalars may sit on the CPU beside a model on a GPU."""
-    devices = {each.device for each in (*parameters, *form.inputs)}
+    devices = {parameter.device for parameter in parameters} | {each.device for each in form.inputs}
     accelerators = devices - {torch.device("cpu")}
     if len(accelerators) > 1:
         raise ValueError(f"the model and its inputs must be on one device, and are on {sorted(map(str, devices))}")

@@ -37,25 +37,98 @@ def written_into(x):
 
 # Each takes one tensor of shape (4, 3, 6, 5). Its backward is captured and tested too.
 PROGRAMS = {
-    "pointwise": lambda x: [x * x[0] + x[:, :1].exp(), torch.where(x > 0, x, x[0, 0]), x.double(), 1 - x, x.masked_fill(x > 1, 2)],
-    "activations": lambda x: [f(x) for f in (F.gelu, F.silu, F.hardswish, F.hardsigmoid, F.hardtanh, F.leaky_relu, F.elu, F.softplus, F.mish)],
-    "factories": lambda x: [x + torch.zeros(x.shape) + torch.ones(x.shape) + torch.full_like(x, 2) + torch.ones_like(x.mT).mT],
-    "reshapes": lambda x: [x.view(12, 30) * 2, x.view(2, 2, 18, 5).sin(), x.view(6, 4, 15) + 1, x.permute(2, 0, 3, 1).flatten(0, 1)],
-    "moves": lambda x: [x.transpose(0, 2) * 2, x[0, 0].t() * 2, x.unsqueeze(2).expand(4, 3, 2, 6, 5) * 2, x[:1].repeat(3, 1, 2, 1)],
+    "pointwise": lambda x: [
+        x * x[0] + x[:, :1].exp(),
+        torch.where(x > 0, x, x[0, 0]),
+        x.double(),
+        1 - x,
+        x.masked_fill(x > 1, 2),
+    ],
+    "activations": lambda x: [
+        f(x) for f in (F.gelu, F.silu, F.hardswish, F.hardsigmoid, F.hardtanh, F.leaky_relu, F.elu, F.softplus, F.mish)
+    ],
+    "factories": lambda x: [
+        x + torch.zeros(x.shape) + torch.ones(x.shape) + torch.full_like(x, 2) + torch.ones_like(x.mT).mT
+    ],
+    "reshapes": lambda x: [
+        x.view(12, 30) * 2,
+        x.view(2, 2, 18, 5).sin(),
+        x.view(6, 4, 15) + 1,
+        x.permute(2, 0, 3, 1).flatten(0, 1),
+    ],
+    "moves": lambda x: [
+        x.transpose(0, 2) * 2,
+        x[0, 0].t() * 2,
+        x.unsqueeze(2).expand(4, 3, 2, 6, 5) * 2,
+        x[:1].repeat(3, 1, 2, 1),
+    ],
     "cuts": lambda x: [x[:, 1] * 2, x[:, :, 1:5:2] * 2, torch.cat([x, x], 2), torch.stack([x, x], 1), written_into(x)],
-    "pads": lambda x: [F.pad(x, (1, 2, 0, 0, 1, 0)), *(F.pad(y, (1, 1) * (y.ndim - 2), mode) for y in (x, x[0]) for mode in ("reflect", "replicate"))],
+    "pads": lambda x: [
+        F.pad(x, (1, 2, 0, 0, 1, 0)),
+        *(F.pad(y, (1, 1) * (y.ndim - 2), mode) for y in (x, x[0]) for mode in ("reflect", "replicate")),
+    ],
     "reorders": lambda x: [x.flip(1), x.roll(1, 2), x.tril(), x.triu()],
-    "products": lambda x: [x[0, 0] @ x[1, 0].t(), x[0] @ x[1].mT, F.linear(x, x[0, 0], x[0, 0, :, 0]), torch.baddbmm(x[0, :, :1, :1], x[0], x[1].mT)],
-    "convolutions": lambda x: [F.conv2d(x, x[:2, :, :3, :3], x[:2, 0, 0, 0]), F.conv_transpose1d(x[0], x[0, :, :, :2].transpose(0, 1))],
-    "attention": lambda x: [F.scaled_dot_product_attention(x, x * 2, x + 1, mask) for mask in (None, x.detach()[:, :1, :, :1].expand(4, 1, 6, 6))],
+    "products": lambda x: [
+        x[0, 0] @ x[1, 0].t(),
+        x[0] @ x[1].mT,
+        torch.addmm(x[0, 0, :, 0], x[0, 1], x[0, 0].t()),
+        torch.baddbmm(x[0, :, :1, :1], x[0], x[1].mT),
+    ],
+    "convolutions": lambda x: [
+        F.conv2d(x, x[:2, :, :3, :3], x[:2, 0, 0, 0]),
+        F.conv_transpose1d(x[0], x[0, :, :, :2].transpose(0, 1)),
+    ],
+    "attention": lambda x: [
+        F.scaled_dot_product_attention(x, x * 2, x + 1, mask)
+        for mask in (None, x.detach()[:, :1, :, :1].expand(4, 1, 6, 6))
+    ],
     "sums": lambda x: [x.sum(), x.sum((0, 2)), x.mean(-1, keepdim=True), x.cumsum(1), x.detach().cumprod(2)],
-    "reductions": lambda x: [x.amax(1), x.amin((0, 1)), x.argmax(2), x.argmin(0), x.max(1)[0], x.min(3)[0], (x > 0).any(1), (x > 0).all(2), x.detach().prod(3)],
-    "statistics": lambda x: [x.logsumexp(1), x.norm(dim=2), x.var(1), x.std(0), *torch.var_mean(x, 2), x.sort(1)[0], x.topk(2)[0]],
-    "norms": lambda x: [x.softmax(1), x.log_softmax(-1), aten._safe_softmax(x, 2), F.layer_norm(x, (5,), x[0, 0, 0], x[0, 0, 1]), F.group_norm(x, 1, x[0, :, 0, 0], x[1, :, 0, 0])],
-    "images": lambda x: [F.max_pool2d(x, 2), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 2), aten.upsample_nearest2d(x, [7, 7]), aten.upsample_bilinear2d(x, [7, 7], False)],
-    "lookups": lambda x: [F.embedding(indices(x[0], 6), x[0, 0]), x.index_select(2, indices(x[0, 0, 0], 6)), x.gather(1, indices(x, 3)), x[:, indices(x[0, 0], 3), indices(x[0, 0, 0], 6)]],
-    "scatters": lambda x: [x.scatter(1, indices(x[:, :1], 3), x[:, :1] * 2), x.scatter_add(3, indices(x, 5), x), indices(x, 9) // 2],
-}  # fmt: skip
+    "reductions": lambda x: [
+        x.amax(1),
+        x.amin((0, 1)),
+        x.argmax(2),
+        x.argmin(0),
+        x.max(1)[0],
+        x.min(3)[0],
+        (x > 0).any(1),
+        (x > 0).all(2),
+        x.detach().prod(3),
+    ],
+    "statistics": lambda x: [
+        x.logsumexp(1),
+        x.norm(dim=2),
+        x.var(1),
+        x.std(0),
+        *torch.var_mean(x, 2),
+        x.sort(1)[0],
+        x.topk(2)[0],
+    ],
+    "norms": lambda x: [
+        x.softmax(1),
+        x.log_softmax(-1),
+        aten._safe_softmax(x, 2),
+        F.layer_norm(x, (5,), x[0, 0, 0], x[0, 0, 1]),
+        F.group_norm(x, 1, x[0, :, 0, 0], x[1, :, 0, 0]),
+    ],
+    "images": lambda x: [
+        F.max_pool2d(x, 2),
+        F.avg_pool2d(x, 2),
+        F.adaptive_avg_pool2d(x, 2),
+        aten.upsample_nearest2d(x, [7, 7]),
+        aten.upsample_bilinear2d(x, [7, 7], False),
+    ],
+    "lookups": lambda x: [
+        F.embedding(indices(x[0], 6), x[0, 0]),
+        x.index_select(2, indices(x[0, 0, 0], 6)),
+        x.gather(1, indices(x, 3)),
+        x[:, indices(x[0, 0], 3), indices(x[0, 0, 0], 6)],
+    ],
+    "scatters": lambda x: [
+        x.scatter(1, indices(x[:, :1], 3), x[:, :1] * 2),
+        x.scatter_add(3, indices(x, 5), x),
+        indices(x, 9) // 2,
+    ],
+}
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Small models that do the awkward things which real ones do."""
 
 import functools
+import itertools
 
 import torch
 from torch import nn
@@ -17,7 +18,7 @@ def checkpoint_children(model, class_name):
 
 
 def mlp(*widths, between=nn.ReLU):
-    layers = [layer for a, b in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(a, b), between())]
+    layers = [layer for a, b in itertools.pairwise(widths) for layer in (nn.Linear(a, b), between())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -132,7 +132,12 @@ ZOO = {
         pretrained_class(
             hf.T5ForConditionalGeneration,
             hf.T5Config,
-            **{"vocab_size": WORDS, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4},
+            vocab_size=WORDS,
+            d_model=32,
+            d_kv=8,
+            d_ff=48,
+            num_layers=1,
+            num_heads=4,
             decoder_start_token_id=0,
         ),
         translations,
@@ -155,7 +160,10 @@ ZOO = {
                 for side in ("encoder", "decoder")
                 for name, size in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 48))
             },
-            **{"vocab_size": WORDS, "d_model": 32, "max_source_positions": 20, "num_mel_bins": 8},
+            vocab_size=WORDS,
+            d_model=32,
+            max_source_positions=20,
+            num_mel_bins=8,
             **SPECIAL_TOKENS,
             decoder_start_token_id=1,
         ),

@@ -74,7 +74,7 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def sharded_like(like: Any, local: torch.Tensor) -> torch.Tensor:
-    """`local` as this rank's piece of a tensor laid out like `like`, if that is a DTensor. `from_local` is far slower."""
+    """`local` as this rank's piece of a tensor like `like`, if that is a DTensor. `from_local` is far slower."""
     return type(like)(local, like._spec, requires_grad=False) if hasattr(like, "_local_tensor") else local
 
 
@@ -123,7 +123,7 @@ class SymbolicSizes:
 
     def __init__(self) -> None:
         self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-        self._made: list[torch.SymInt | int] = []
+        self._made: list[Any] = []
         self.mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
         self.mode.cache_enabled = False  # with symbolic sizes, filling the cache costs more than it saves
 
@@ -218,7 +218,9 @@ def allocation_log() -> Iterator[list[int]]:
     try:
         yield log
     finally:
-        events = [event for thread in _disable_profiler_legacy() for event in thread if event.kind() == "memory_alloc"]
+        events: list[Any] = [
+            event for thread in _disable_profiler_legacy() for event in thread if event.kind() == "memory_alloc"
+        ]
         events.sort(key=lambda event: event.start_us())
         log += [event.cpu_memory_usage() + event.cuda_memory_usage() for event in events]
 

@@ -51,7 +51,8 @@ class Call:
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
         grad_enabled = torch.is_grad_enabled()
         arguments, inputs, tensors = [], [], []
-        for key, value in (*enumerate(args), *kwargs.items()):
+        given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        for key, value in given:
             leaves, structure = flatten(value)
             arguments.append((key, len(leaves), structure))
             inputs += [_form_of(key, leaf, grad_enabled) for leaf in leaves]

@@ -34,7 +34,7 @@ class FakeResults:
         return result
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return tuple(map(_key, value))
     if isinstance(value, _PLAIN):

@@ -71,11 +71,11 @@ class Recorder(TorchDispatchMode):
         self._inside_whole_call = True
         try:
             args, kwargs = pytree.tree_map(self.faked, (args, kwargs))
-            nodes = pytree.tree_map(self.node_of, (args, kwargs))
+            node_args, node_kwargs = pytree.tree_map(self.node_of, (args, kwargs))
             result = run(*args, **kwargs)
         finally:
             self._inside_whole_call = False
-        self._record(target, *nodes, result)
+        self._record(target, node_args, node_kwargs, result)
         return result
 
     def __torch_dispatch__(self, op: OpOverload, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,7 +93,8 @@ class Recorder(TorchDispatchMode):
             return result
         result = self._results.of(op, args, kwargs)
         if result is None or any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(result)):
-            self._record(op, *pytree.tree_map(self.node_of, (args, kwargs)), result)
+            args, kwargs = pytree.tree_map(self.node_of, (args, kwargs))
+            self._record(op, args, kwargs, result)
         return result
 
     def _decomposed(self, op: OpOverload, args: Any, kwargs: Any) -> Any:

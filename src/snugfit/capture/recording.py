@@ -68,7 +68,7 @@ def _record_once(subject: Subject, decompositions: Table) -> tuple[Recording, li
     recorder = Recorder(origins, decompositions)
     fakes = {slot: fake.detach().requires_grad_(fake.requires_grad) for slot, fake in subject.fakes.items()}
     stand_ins: dict[int, torch.Tensor] = {}
-    reals = {"parameter": state.parameters, "buffer": state.buffers}
+    reals: dict[str, Any] = {"parameter": state.parameters, "buffer": state.buffers}
     for slot, fake in fakes.items():
         if slot.kind == "parameter":
             fake = fakes[slot] = nn.Parameter(fake, fake.requires_grad)

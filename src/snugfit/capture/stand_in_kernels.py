@@ -14,7 +14,7 @@ from snugfit.graph.nodes import aten
 def traceable_paths(model: nn.Module) -> Iterator[None]:
     """Steer torch's own modules away from fused paths that need values or hold memory of an unknown size."""
     mha, mkldnn = torch.backends.mha, torch.backends.mkldnn
-    fast_path, one_dnn = mha.get_fastpath_enabled(), mkldnn.enabled
+    fast_path, one_dnn = mha.get_fastpath_enabled(), bool(mkldnn.enabled)
 
     def one_dnn_set_to(enabled: bool) -> Callable[..., None]:
         return lambda *_: setattr(mkldnn, "enabled", enabled)

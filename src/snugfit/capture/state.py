@@ -34,7 +34,7 @@ class ModelState:
         self.buffers = dict(model.named_buffers())
         # These are looked up afresh on each call, so what matters is their place and not their identity.
         members = chain(model.named_modules(), self.parameters.items(), self.buffers.items())
-        self._names = {
+        self._names: dict[int, Any] = {
             id(member): (name, type(member) if isinstance(member, nn.Module) else None) for name, member in members
         }
 

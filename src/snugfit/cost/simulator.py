@@ -9,7 +9,7 @@ from torch import fx
 
 from snugfit.cost.kernels import Costs
 from snugfit.cost.resident import Resident
-from snugfit.graph.nodes import Primitive, first, is_random, storage
+from snugfit.graph.nodes import Primitive, first, is_random, slot_of, storage
 from snugfit.graph.schedule import Schedule, Step
 from snugfit.graph.sizes import evaluate
 
@@ -47,19 +47,20 @@ def simulate(schedule: Schedule, costs: Costs, resident: Resident, workspace: Wo
     workspace = workspace or (lambda step, costs: costs.workspace(step))
     replay_states = _GENERATOR_BYTES * sum(map(is_random, schedule.recomputed))
     seconds, live, handed_over = [], [], []
-    done = waiting = input_gradients = held = 0
-    for step, step_seconds, worst, held in _walk(schedule, costs, workspace):
+    done = waiting = input_gradients = 0
+    walked = list(_walk(schedule, costs, workspace))
+    for step, step_seconds, worst, _ in walked:
         seconds.append(step_seconds)
         live.append(worst + input_gradients + replay_states)
         handed_over.append(done)
         if step.target is Primitive.PAUSE:
             waiting = live[-1] - sum(map(costs.bytes, step.writes))
         for op in step.ops if step.target is Primitive.HAND_OVER else ():
-            if op.args[1].kind == "parameter":  # type: ignore[union-attr]
+            if slot_of(op).kind == "parameter":
                 done += costs.bytes(storage(first(op)))
             else:
                 input_gradients += costs.bytes(storage(first(op)))
-    return Timeline(resident, seconds, live, handed_over, waiting, held + input_gradients)
+    return Timeline(resident, seconds, live, handed_over, waiting, walked[-1][-1] + input_gradients)
 
 
 def live_values(schedule: Schedule, index: int) -> list[fx.Node]:

@@ -18,7 +18,7 @@ from snugfit.graph.nodes import IN_PLACE, Primitive, aten, first, is_view, resul
 # What generated code may refer to without defining it.
 GLOBALS = {"aten": aten, "math": math, "torch": torch}
 
-_VIEW_METHODS = {
+_VIEW_METHODS: dict[Any, str] = {
     aten.t.default: "t",
     aten.transpose.int: "transpose",
     aten.permute.default: "permute",

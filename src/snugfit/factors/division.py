@@ -112,10 +112,10 @@ class Cut:
         results = [layout(dims, Unsplit.PARTIAL) for dims in rule.results] + [Unsplit.WHOLE] * len(result_specs(node))
         given = arguments(node)
         sizes = {
-            name: found
+            name: holder
             for name, dims in rule.arguments.items()
             if isinstance(dims, str) and given.get(name) is not None and not isinstance(given[name], fx.Node)
-            if isinstance(found := layout(dims, Unsplit.WHOLE), Split)
+            if isinstance(holder := layout(dims, Unsplit.WHOLE), Split)
         }
         operands = tuple(layout(dims, Unsplit.WHOLE) for dims in _operand_dims(node, rule))
         return Division(operands, tuple(results[: len(result_specs(node))]), sizes)

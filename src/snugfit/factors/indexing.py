@@ -33,14 +33,31 @@ def gather_or_scatter(op: Op) -> Rule:
     return factors(dims, **dict.fromkeys(tensors, dims))
 
 
-@rule(aten.index.Tensor)
-def index(op: Op) -> Rule | None:
-    """For integer indices in adjacent dims, whose common shape takes those dims' place."""
+def _indexed_dims(op: Op) -> list[int]:
+    """The dims that integer indices pick from, if they are adjacent, so that the indices' shape takes their place."""
     used = [dim for dim, found in enumerate(op.indices) if found is not None]
-    if used != list(range(used[0], used[-1] + 1)) or any(op.indices[dim].dtype.itemsize == 1 for dim in used):
+    is_plain = used == list(range(used[0], used[-1] + 1)) and all(op.indices[dim].dtype.itemsize > 1 for dim in used)
+    return used if is_plain else []
+
+
+@rule(aten.index.Tensor, aten._unsafe_index)
+def index(op: Op) -> Rule | None:
+    if not (used := _indexed_dims(op)):
         return None
     dims = named(op.self.ndim, but=used)
     count = op.result.ndim - op.self.ndim + len(used)
     shape, picked = op.result.shape[used[0] : used[0] + count], LETTERS[26 : 26 + count]
     indices = [broadcast(op.indices[dim], shape, picked) for dim in used]
     return factors(dims[: used[0]] + picked + dims[used[-1] + 1 :], self=dims, indices=indices)
+
+
+@rule(aten.index_put, aten._unsafe_index_put)
+def index_put(op: Op) -> Rule | None:
+    if not (used := _indexed_dims(op)):
+        return None
+    dims, count = named(op.self.ndim, but=used), max(op.indices[dim].ndim for dim in used)
+    before, after = slice(used[0]), slice(used[-1] + 1, None)
+    shape = (*op.self.shape[before], *[1] * count, *op.self.shape[after])
+    if op.values.ndim > len(shape):
+        return None
+    return factors(dims, self=dims, values=broadcast(op.values, shape, dims[before] + "_" * count + dims[after]))

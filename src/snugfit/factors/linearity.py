@@ -57,5 +57,5 @@ def _is_zero(value: object) -> bool:
         return value == 0
     source = producer(value)
     if family(source) in (aten.full, aten.scalar_tensor):
-        return source.args[-1] == 0
+        return _is_zero(source.args[-1])
     return family(source) in (aten.zeros, aten.zeros_like)

@@ -69,9 +69,7 @@ def group_norm_backward(op: Op) -> Rule:
 @rule(
     *(aten.max_pool2d_with_indices, aten.max_pool2d_with_indices_backward, aten.avg_pool2d, aten.avg_pool2d_backward),
     *(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool2d_backward),
-    *(aten.upsample_nearest2d, aten.upsample_nearest2d_backward),
-    *(aten.upsample_bilinear2d, aten.upsample_bilinear2d_backward),
 )
 def image_by_image(op: Op) -> Rule:
     dims = leading(op.result.ndim, op.result.ndim - 2)
-    return factors(*[dims] * len(op.results), input_size=dims, **dict.fromkeys(op.tensors_by_name(), dims))
+    return factors(*[dims] * len(op.results), **dict.fromkeys(op.tensors_by_name(), dims))

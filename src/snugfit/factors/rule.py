@@ -16,7 +16,7 @@ import string
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import fx
@@ -79,7 +79,7 @@ def rule_for(node: fx.Node) -> Rule | None:
     maker = next((_TABLE[key] for key in (node.target, family(node), *tags) if key in _TABLE), None)
     if maker is None:
         return None
-    return maker(Op(**fx.map_arg(arguments(node), spec), results=result_specs(node)))
+    return maker(Op(**fx.map_arg(arguments(node), cast(Any, spec)), results=result_specs(node)))
 
 
 def parse(dims: str) -> list[str]:

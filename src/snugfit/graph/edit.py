@@ -1,6 +1,7 @@
 """Building and rewriting step graphs."""
 
 import heapq
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -67,7 +68,7 @@ def descendants(starts: Iterable[fx.Node]) -> set[fx.Node]:
 
 
 def remove_unused(graph: fx.Graph) -> None:
-    """Drop what nothing needs. A random op stays, since it moves the generator on, and a live op keeps all its items."""
+    """Drop what nothing needs. A random op stays, since it moves the generator on, and an op keeps its items."""
     roots = (node for node in graph.nodes if node.op != "call_function" or has_effect(node) or is_random(node))
     needed = ancestors(roots)
     for node in reversed(graph.nodes):
@@ -97,7 +98,7 @@ def sort(graph: fx.Graph, after: Mapping[fx.Node, fx.Node] | None = None) -> boo
                 heapq.heappush(ready, rank[user])
     if len(order) < len(nodes):
         return False
-    for earlier, later in zip(order, order[1:], strict=False):
+    for earlier, later in itertools.pairwise(order):
         if earlier.next is not later:
             earlier.append(later)
     return True

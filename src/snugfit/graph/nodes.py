@@ -16,7 +16,7 @@ holds:
 import enum
 import operator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import fx
@@ -62,7 +62,7 @@ class Primitive(enum.Enum):
 COLLECTIVES = {Primitive.GATHER_WEIGHT, Primitive.GATHER_ROWS, Primitive.ALL_REDUCE, Primitive.REDUCE_SCATTER}
 
 # The ops that a schedule may run on the memory of their first argument, if that is dead after them.
-IN_PLACE = {
+IN_PLACE: dict[Any, OpOverload] = {
     aten.add.Tensor: aten.add_.Tensor,
     aten.mul.Tensor: aten.mul_.Tensor,
     aten.div.Tensor: aten.div_.Tensor,
@@ -132,6 +132,16 @@ def first(node: fx.Node) -> fx.Node:
     return argument
 
 
+def result_of(value: fx.Node) -> tuple[fx.Node, int]:
+    """The node that a value is a result of, and which of its results it is."""
+    return (first(value), cast(int, value.args[1])) if is_item(value) else (value, 0)
+
+
+def slot_of(hand_over: fx.Node) -> Slot:
+    """Whose gradient is handed over."""
+    return cast(Slot, hand_over.args[1])
+
+
 def storage(node: fx.Node) -> fx.Node:
     """The node that owns the memory behind this one."""
     while is_view(node):
@@ -141,8 +151,7 @@ def storage(node: fx.Node) -> fx.Node:
 
 def producer(node: fx.Node) -> fx.Node:
     """The op or placeholder that filled the memory behind this node."""
-    node = storage(node)
-    return first(node) if is_item(node) else node
+    return result_of(storage(node))[0]
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:

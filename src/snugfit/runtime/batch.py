@@ -41,7 +41,7 @@ class LocalBatch:
         if _UNEVEN in rows:
             raise ValueError(
                 f"on rank {rows.index(_UNEVEN)} the inputs differ in their number of rows (here their shapes are "
-                f"{self.shapes}). Say which dim of each is the batch, or None for one that all ranks share, in batch_dims"
+                f"{self.shapes}). Give each one's batch dim in batch_dims, or None if all ranks share it"
             )
         if 0 in rows:
             raise ValueError(f"rank {rows.index(0)} was given an empty batch, and every rank needs at least one row")

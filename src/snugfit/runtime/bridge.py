@@ -1,9 +1,9 @@
 """Joins one run of generated code to autograd.
 
 A single `autograd.Function` would return all gradients at its end, and so hold a second copy of them during
-accumulation. Instead there is a chain of functions, linked by empty tensors. The last one gives the outputs. Each of the
-others resumes the code until it has a few more gradients and returns them, and autograd accumulates those, hooks and
-all, before it moves on to the next.
+accumulation. Instead there is a chain of functions, linked by empty tensors. The last one gives the outputs. Each of
+the others resumes the code until it has a few more gradients and returns them, and autograd accumulates those, hooks
+and all, before it moves on to the next.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,7 @@
 """The collectives that generated code calls.
 
 Gloo's own `all_gather` allocates its output twice and its `reduce_scatter` sends twice what it must, so these exchange
-pieces point to point, straight into their place. That also serves pieces of unequal size. NCCL keeps its own algorithms.
+pieces point to point, straight into their place. That also serves pieces of unequal size. NCCL keeps its own ways.
 """
 
 import itertools
@@ -57,12 +57,12 @@ class Collectives:
         part = whole.split(shard_rows(len(whole), self._ranks.size))[self._ranks.rank]
         return part.clone(memory_format=torch.contiguous_format)
 
-    def all_reduce(self, partial: Tensor, order: Sequence[int]) -> Tensor:
+    def all_reduce(self, partial: Tensor, order: list[int]) -> Tensor:
         total = pieces.empty(partial, partial.shape, order).copy_(partial)
         dist.all_reduce(total.permute(order), group=self._ranks.group)
         return total
 
-    def gather_rows(self, piece: Tensor, dim: int, outer: int, order: Sequence[int]) -> Tensor:
+    def gather_rows(self, piece: Tensor, dim: int, outer: int, order: list[int]) -> Tensor:
         """The whole batch's tensor, from each rank's piece of it."""
         ranks, rows = self._ranks, self._rows
 

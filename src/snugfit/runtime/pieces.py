@@ -1,6 +1,6 @@
 """Pieces of tensors, for the loops of generated code and for a rank's rows.
 
-A piece is `count` entries from `start` on, of a factor of size `whole`. The factor lies in `dim`, behind `outer` others.
+A piece is `count` entries from `start` on, of a factor of size `whole`. That lies in `dim`, behind `outer` others.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ def chunks(extent: int, largest: int) -> Iterator[tuple[int, int]]:
     return ((index * size + min(index, larger), size + (index < larger)) for index in range(count))
 
 
-def take(tensor: Tensor, dim: int, outer: int, whole: int, start: int, count: int, order: Sequence[int]) -> Tensor:
+def take(tensor: Tensor, dim: int, outer: int, whole: int, start: int, count: int, order: list[int]) -> Tensor:
     """The piece, without gaps when its dims are put in `order`. It is a view where it can be."""
     return dense(_window(tensor, dim, outer, whole, start, count).flatten(dim, dim + 2), order)
 
@@ -39,11 +39,11 @@ def zeros(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, devic
     return torch.empty_strided(shape, stride, dtype=dtype, device=device).zero_()
 
 
-def empty(like: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+def empty(like: Tensor, shape: Sequence[int], order: list[int]) -> Tensor:
     return like.new_empty_strided(shape, dense_strides(shape, order))
 
 
-def dense(tensor: Tensor, order: Sequence[int]) -> Tensor:
+def dense(tensor: Tensor, order: list[int]) -> Tensor:
     return tensor if tensor.permute(order).is_contiguous() else empty(tensor, tensor.shape, order).copy_(tensor)
 
 

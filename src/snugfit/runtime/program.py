@@ -26,7 +26,7 @@ class Program:
     lavish_bytes: int  # the peak of the fastest plan of all
 
     def tensors(self, state: ModelState, inputs: Sequence[Tensor]) -> dict[Slot, Tensor]:
-        by_kind = {
+        by_kind: dict[str, Sequence[Tensor]] = {
             "parameter": list(state.parameters.values()),
             "buffer": list(state.buffers.values()),
             "constant": self.capture.constants,

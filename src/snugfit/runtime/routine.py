@@ -11,7 +11,7 @@ from snugfit.emit.inductor import segment
 from snugfit.emit.kernel import execute
 from snugfit.emit.program import HELPERS, Source
 from snugfit.graph.edit import descendants
-from snugfit.graph.nodes import Primitive, Slot, storage
+from snugfit.graph.nodes import Primitive, Slot, result_of, slot_of, storage
 from snugfit.runtime import pieces
 from snugfit.search.choice import Choice, Choices
 
@@ -39,21 +39,19 @@ def load(source: Source, choices: Choices, device: torch.device) -> tuple[Routin
 def _routine(start: Callable[..., Any], choice: Choice) -> Routine:
     steps, timeline = choice.schedule.steps, choice.timeline
     (pause,) = (step.ops[0] for step in steps if step.target is Primitive.PAUSE)
-    hand_overs: list[dict[fx.Node, Any]] = [
-        {op: op.args[1] for op in step.ops} for step in steps if step.target is Primitive.HAND_OVER
-    ]
-    slot_of = {op: slot for stage in hand_overs for op, slot in stage.items()}
+    stages = [step.ops for step in steps if step.target is Primitive.HAND_OVER]
+    hand_overs = {op for stage in stages for op in stage}
     # A gradient that depends on no tangent, as a custom backward may give, belongs to every output.
-    constant = slot_of.keys() - descendants([pause])
+    constant = hand_overs - descendants([pause])
     reached_by = {
-        item.args[1]: frozenset(slot_of[op] for op in descendants([item]) & slot_of.keys() | constant)
-        for item in pause.users
+        result_of(tangent)[1]: frozenset(map(slot_of, descendants([tangent]) & hand_overs | constant))
+        for tangent in pause.users
     }
     reread = {value for step in steps if step.backward for value in step.reads}
     return Routine(
         start,
-        stages=tuple(tuple(stage.values()) for stage in hand_overs),
-        reached_by=reached_by,  # type: ignore[arg-type]
+        stages=tuple(tuple(map(slot_of, stage)) for stage in stages),
+        reached_by=reached_by,
         reread_slots=tuple(value.meta["slot"] for value in reread if value.op == "placeholder"),
         reread_outputs=tuple(
             i for i, out in enumerate(pause.args) if isinstance(out, fx.Node) and storage(out) in reread

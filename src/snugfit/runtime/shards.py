@@ -94,7 +94,7 @@ def _shard_optimizer_state(state: dict[str, Any], parameter: Tensor, ranks: Rank
 
 
 class _Forwarder(nn.Parameter):
-    """What is left of a replaced parameter, for references that cannot be changed, as in a tuple or a local variable."""
+    """What is left of a replaced parameter, for references that cannot be changed, such as those in a tuple."""
 
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -19,11 +19,11 @@ from snugfit.graph.nodes import (
     Primitive,
     aten,
     family,
-    first,
     is_backward,
     is_item,
     is_random,
     operands,
+    result_of,
     results,
     spec,
 )
@@ -77,8 +77,8 @@ def _grow(cut: Cut, seed: fx.Node, split: Split, wide: int) -> Region | None:
     splits, pending = {seed: split}, [seed]
     while pending:
         value = pending.pop()
-        maker, index = (first(value), value.args[1]) if is_item(value) else (value, 0)
-        touching = [(maker, cut.from_result(maker, index, splits[value]))]  # type: ignore[arg-type]
+        maker, index = result_of(value)
+        touching = [(maker, cut.from_result(maker, index, splits[value]))]
         touching += [(user, cut.from_operand(user, operands(user).index(value), splits[value])) for user in value.users]
         for op, division in touching:
             if division is None or is_random(op) or region.setdefault(op, division) != division:

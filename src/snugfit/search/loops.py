@@ -17,7 +17,18 @@ from snugfit.graph.edit import (
     remove_unused,
     sort,
 )
-from snugfit.graph.nodes import Primitive, Slot, aten, first, is_item, is_random, operands, result_specs, spec
+from snugfit.graph.nodes import (
+    Primitive,
+    Slot,
+    aten,
+    first,
+    is_item,
+    is_random,
+    operands,
+    result_of,
+    result_specs,
+    spec,
+)
 from snugfit.graph.spec import Spec
 from snugfit.graph.step import Loop
 
@@ -26,8 +37,8 @@ Region: TypeAlias = dict[fx.Node, Division]
 
 def layout_in(region: Region, value: fx.Node) -> Layout | None:
     """How a value comes out of the region's ops, or None if it is made outside."""
-    op, index = (first(value), value.args[1]) if is_item(value) else (value, 0)
-    return region[op].results[index] if op in region else None  # type: ignore[call-overload]
+    op, index = result_of(value)
+    return region[op].results[index] if op in region else None
 
 
 def fold_into_loop(graph: fx.Graph, cut: Cut, region: Region) -> bool:
@@ -105,7 +116,7 @@ def _body(
 
         if is_item(node):
             local[node] = add_copy(body, node, local.__getitem__)
-            local[node].meta["spec"] = result_specs(local[first(node)])[node.args[1]]  # type: ignore[call-overload]
+            local[node].meta["spec"] = result_specs(local[first(node)])[result_of(node)[1]]
         else:
             local[node] = cut.add_piece(body, node, region[node], operand)
         if node in outputs:

@@ -18,7 +18,6 @@ from snugfit.factors.linearity import is_linear
 from snugfit.graph.edit import add_call, add_copy, remove_unused, sort
 from snugfit.graph.nodes import (
     Primitive,
-    Slot,
     arguments,
     aten,
     family,
@@ -27,7 +26,9 @@ from snugfit.graph.nodes import (
     is_item,
     is_view,
     operands,
+    result_of,
     result_specs,
+    slot_of,
     spec,
 )
 from snugfit.graph.sizes import quotient
@@ -110,10 +111,10 @@ class _RankGraph:
         self._local[node], self._layouts[node] = local, (layout,)
 
     def _add_item(self, node: fx.Node) -> None:
-        op, index = node.args
-        layout = self._layouts[op][index]  # type: ignore[index]
+        op, index = result_of(node)
+        layout = self._layouts[op][index]
         local = add_copy(self.graph, node, self._local.__getitem__)
-        local.meta["spec"] = result_specs(first(local))[index]  # type: ignore[call-overload]
+        local.meta["spec"] = result_specs(first(local))[index]
         if first(node).target is Primitive.PAUSE:  # training minimises the mean over ranks
             like = local
             if layout is Unsplit.WHOLE:
@@ -131,9 +132,7 @@ class _RankGraph:
         self._add_divided(node, Division(tensors, layouts, {}))
 
     def _add_hand_over(self, node: fx.Node) -> None:
-        slot = node.args[1]
-        assert isinstance(slot, Slot)
-        gradient, owner = first(node), self._placeholders[slot]
+        gradient, owner = first(node), self._placeholders[slot_of(node)]
         if owner not in self._shards:
             local = self._as(gradient, self._layout(owner), node)
             if local.target is Primitive.TAKE:  # which may be a view of the whole
