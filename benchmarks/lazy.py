@@ -90,6 +90,7 @@ def construction(rounds: int) -> list[Row]:
 
     medium = llama(32, 4096, 14336, 32)
     large(1)()  # so that imports are not counted
+    gc.freeze()  # nor a collection of all that they made, which only the longer runs would trigger
     memory = resident_rise(large(80))
     shallow, deep = best_times(large(80), large(320), rounds=rounds)
     ours, meta = best_times(lambda: lazily(medium), lambda: on_meta(medium), rounds=rounds)
