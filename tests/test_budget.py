@@ -31,7 +31,10 @@ def text(rows, length, words=256):
 
 def assert_keeps_its_promise(step, optimizer, batch):
     peaks = [oracle.measured_peak(step, optimizer, batch, micro_batches) for micro_batches in (1, 2)]
-    assert 0.95 * step.plan.peak_memory <= max(peaks) <= step.plan.peak_memory <= step.plan.budget
+    assert 0.95 * step.plan.peak_memory <= max(peaks) <= step.plan.peak_memory <= step.plan.budget, (
+        peaks,
+        str(step.plan),
+    )
 
 
 def test_a_deep_llama_fits_ten_budgets_and_never_gets_slower():

@@ -8,12 +8,14 @@ from snugfit.errors import BudgetError, CaptureError, PlanError, RankMismatchErr
 if TYPE_CHECKING:
     from snugfit.api import compile, trace
     from snugfit.checkpoint_module import CheckpointModule
+    from snugfit.lazy import LazyInitContext
     from snugfit.report.plan import Plan
 
 __all__ = [
     "BudgetError",
     "CaptureError",
     "CheckpointModule",
+    "LazyInitContext",
     "Plan",
     "PlanError",
     "RankMismatchError",
@@ -27,6 +29,7 @@ _HOMES = {
     "CheckpointModule": "snugfit.checkpoint_module",
     "compile": "snugfit.api",
     "trace": "snugfit.api",
+    "LazyInitContext": "snugfit.lazy",
     "Plan": "snugfit.report.plan",
 }
 

@@ -21,6 +21,7 @@ from snugfit.cost.resident import resident_memory
 from snugfit.emit.program import generate
 from snugfit.emit.regions import Boundary, RegionCodeGen, canonical
 from snugfit.emit.workspace import Workspaces
+from snugfit.lazy import LazyInitContext
 from snugfit.report import summary
 from snugfit.runtime.dispatch import Dispatcher
 from snugfit.runtime.module import CompiledModule, original
@@ -50,7 +51,7 @@ def compile(
     """Return a module that trains like `model`, as fast as was found possible within `memory`.
 
     Args:
-        model: Any module. The result shares its parameters, which on a mesh become DTensors.
+        model: Any module, built or lazy. The result shares its parameters, which on a mesh become DTensors.
         args: The positional arguments of one example call, as this rank will make it. Smaller inputs reuse its plan.
         kwargs: Its keyword arguments.
         memory: Bytes for each device, as a number or as text such as "24GiB". By default, what is usable.
@@ -81,7 +82,9 @@ def compile(
     dispatcher.match(call)
     if ranks:
         shards.distribute(model, ranks)
-        dispatcher.read_model()
+    else:
+        LazyInitContext.materialize(model)
+    dispatcher.read_model()
     return CompiledModule(dispatcher)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from snugfit import _torch
+from snugfit import _torch, lazy
 from snugfit.capture.call import BatchDims, Call, CallForm
 from snugfit.cost.device import Device, usable_memory
 from snugfit.cost.optimizer import MakeOptimizer
@@ -45,9 +45,11 @@ def off_meta(form: CallForm, model: nn.Module) -> CallForm:
 
 def check_model(model: nn.Module) -> None:
     check_module(model)
+    if lazy.is_lazy(torch.ones(1)):
+        raise ValueError("compile builds the model's weights, so call it after the LazyInitContext and not inside")
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
-            raise ValueError(f"{name} has no values yet. Load or initialise the model before compiling it")
+            raise ValueError(f"{name} has no values yet. Build the model in a LazyInitContext, in place of on meta")
 
 
 def example_call(args: Any, kwargs: Any) -> Call:
@@ -95,7 +97,11 @@ def resolve(
         "the options of compile",
         [f"{memory=}" if asked is None else f"memory={asked}", f"{backend=}", f"{batch_dims=}"],
     )
-    held = sum(_torch.local_shard(tensor).nbytes for tensor in (*model.parameters(), *model.buffers(), *call.tensors))
+    held = sum(
+        _torch.local_shard(tensor).nbytes
+        for tensor in (*model.parameters(), *model.buffers(), *call.tensors)
+        if not lazy.is_lazy(tensor)
+    )
     usable = min(ranks.gather(usable_memory(device, held, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))))
     backend = "inductor" if all(ranks.gather(has_toolchain)) else "eager"
     return Options(

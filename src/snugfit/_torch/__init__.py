@@ -118,6 +118,11 @@ def fake_twin(fake: FakeTensor) -> FakeTensor:
         return FakeTensor(fake.fake_mode, fake, fake.fake_device)
 
 
+def sizes_unguarded(fake: Any) -> Any:
+    """A context in which branching on the fake tensor's symbolic sizes puts no condition on them."""
+    return fake.fake_mode.shape_env.suppress_guards()
+
+
 class SymbolicSizes:
     """A fake-tensor mode with symbolic sizes, and the conditions that running code has put on them."""
 

@@ -1,6 +1,7 @@
 """Runs a model on fake tensors, forward and then backward, and leaves it as it was."""
 
 import contextlib
+import inspect
 import random
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -208,5 +209,5 @@ def _outline(graph: fx.Graph) -> list[str]:
 
 
 def _where(subject: Subject) -> str:
-    code = getattr(subject.model.forward, "__code__", None)
+    code = getattr(inspect.unwrap(subject.model.forward), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else user_line()

@@ -1,12 +1,14 @@
 """The places where fake tensors cannot follow the kernels that eager would run."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from snugfit import _torch
 from snugfit.graph.nodes import aten
 
 
@@ -43,4 +45,14 @@ def _grouped_mm(
     return padded.new_empty_strided([*rows, columns], padded.stride())
 
 
-FAKE_KERNELS: dict[Any, Callable[..., Tensor]] = {aten._grouped_mm.default: _grouped_mm}
+def _convolution(op: Any, *args: Any) -> Any:
+    """Torch picks a library by the batch size, which would tie the graph to it. All give contiguous tensors back."""
+    images = [argument for argument in args[:3] if isinstance(argument, Tensor)]
+    with _torch.sizes_unguarded(images[0]) if all(map(Tensor.is_contiguous, images)) else contextlib.nullcontext():
+        return op(*args)
+
+
+FAKE_KERNELS: dict[Any, Callable[..., Any]] = {
+    aten._grouped_mm.default: _grouped_mm,
+    **{op: functools.partial(_convolution, op) for op in (aten.convolution.default, aten.convolution_backward.default)},
+}

@@ -87,8 +87,8 @@ def _token(value: Any, names: Mapping[int, Hashable], depth: int = 2) -> Hashabl
         return repr(value)
     if isinstance(value, tuple | list | dict | set) and len(value) <= _LENGTH and depth:
         return tuple(_token(item, names, depth - 1) for _, item in _entries(value))
-    if isinstance(value, weakref.ref):
-        value = value()
+    if isinstance(value, weakref.ref):  # a cache, such as an LSTM's of its own weights
+        return None
     if id(value) in names:
         return names[id(value)]
     # A graph keeps the tensors that it reads alive, and holding any other would waste memory.

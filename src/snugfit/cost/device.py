@@ -25,6 +25,8 @@ class Device:
     def nominal(cls, device: torch.device) -> "Device":
         """Round figures for a current device of that type. Only their ratios steer the search."""
         if device.type == "cuda":
+            if (device.index or 0) >= torch.cuda.device_count():
+                raise ValueError(f"the model is on {device}, which this machine does not have")
             # cuBLAS and cuBLASLt keep a workspace for the forward thread and another for the backward one.
             workspace = 33 * MIB if torch.cuda.get_device_capability(device)[0] >= 9 else 10 * MIB
             return cls("cuda", 40e12, 500e12, 2e12, 1e-13, 5e-12, 8e-6, 20e-6, 100e9, reserve=2 * workspace)

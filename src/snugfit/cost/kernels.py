@@ -85,9 +85,9 @@ class Costs:
             return self._stored_inside(step)
         op = step.ops[0]
         if op.target is Primitive.REDUCE_SCATTER:
-            return self.ranks * self.bytes(op) + self._copied_bytes(first(op))
+            return max(self.ranks - 2, 0) * self.bytes(op) + self._copied_bytes(first(op))
         if op.target is Primitive.GATHER_ROWS:
-            return self.bytes(op) + self.bytes(first(op))
+            return (self.ranks - 1) * self.bytes(first(op)) + self._copied_bytes(first(op))
         if family(op) in _CONVOLUTIONS:  # the library converts each tensor to a layout of its own
             return sum(map(self.bytes, step.reads + step.writes))
         return 0

@@ -15,6 +15,7 @@ from snugfit.graph.nodes import aten, family, has_effect, is_random
 from snugfit.graph.schedule import Step
 from snugfit.graph.sizes import Sizes
 from snugfit.graph.spec import Spec
+from snugfit.lazy import is_lazy
 
 # Results of earlier runs, which hold for the same kernel, sizes and threads.
 _measured: dict[tuple[Kernel, tuple[int, ...], int], int | None] = {}
@@ -25,7 +26,9 @@ class Workspaces:
         """`weights` lend their memory to the trial runs, and no trial takes more than `room` bytes."""
         self._device, self._room = device, room
         self._lenders = {
-            (w.nbytes, w.dtype, w.device): w for w in map(_torch.local_shard, weights) if w.is_contiguous()
+            (w.nbytes, w.dtype, w.device): w
+            for w in map(_torch.local_shard, weights)
+            if w.is_contiguous() and not is_lazy(w)
         }
         self._kernel = functools.cache(lambda step: Kernel.of(step, device))
 
