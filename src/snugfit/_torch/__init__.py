@@ -100,6 +100,11 @@ def autocast_off() -> Any:
     return torch._C._DisableAutocast()
 
 
+def one_dnn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`linear` by oneDNN. No public call reaches it for dense float32 tensors."""
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+
+
 def registries(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """The live dicts of a module's parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules

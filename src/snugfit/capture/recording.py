@@ -13,6 +13,7 @@ from torch import fx, nn
 
 from snugfit import _torch
 from snugfit.capture.call import CallForm
+from snugfit.capture.causal import CausalAttention
 from snugfit.capture.decompositions import Table
 from snugfit.capture.origins import Origins, user_line
 from snugfit.capture.recorder import Recorder
@@ -79,7 +80,7 @@ def _record_once(subject: Subject, decompositions: Table) -> tuple[Recording, li
 
     before = state.describe(stand_ins) | _generators()
     with _swapped(subject.model, stand_ins) as rebound_buffers, recorder, origins.following():
-        with contextlib.nullcontext() if subject.with_backward else kept_whole(recorder):
+        with CausalAttention(recorder), contextlib.nullcontext() if subject.with_backward else kept_whole(recorder):
             output = _forward(subject, [fake for slot, fake in fakes.items() if slot.kind == "input"])
         leaves, structure = flatten(output)
         outputs = [recorder.node_of(recorder.faked(leaf)) for leaf in leaves]

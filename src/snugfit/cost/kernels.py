@@ -35,6 +35,8 @@ _COSTLY = (
     *(aten.silu_backward, aten.gelu_backward, aten._log_softmax_backward_data),
 )
 _COSTLY_OP = 8  # in plain pointwise ops
+PRODUCT_BLOCK = 1024  # the rows that a tuned product copies, or adds to its result, at a time
+WIDE_PRODUCT = 512  # the columns from which copying a transposed left operand pays
 
 
 class Costs:
@@ -88,6 +90,11 @@ class Costs:
             return max(self.ranks - 2, 0) * self.bytes(op) + self._copied_bytes(first(op))
         if op.target is Primitive.GATHER_ROWS:
             return (self.ranks - 1) * self.bytes(first(op)) + self._copied_bytes(first(op))
+        if op.meta.get("tuned"):
+            left, right = map(spec, operands(op)[-2:])
+            (rows, inner), columns = left.geometry(self.sizes)[0], evaluate(right.shape[1], self.sizes)
+            in_blocks = family(op) is aten.addmm_ or not left.is_contiguous
+            return 4 * min(rows, PRODUCT_BLOCK) * (inner + columns) if in_blocks and columns >= WIDE_PRODUCT else 0
         if family(op) in _CONVOLUTIONS:  # the library converts each tensor to a layout of its own
             return sum(map(self.bytes, step.reads + step.writes))
         return 0

@@ -12,11 +12,12 @@ import torch
 from torch import fx
 
 from snugfit._torch import OpOverload
+from snugfit.emit import products
 from snugfit.graph import sizes
-from snugfit.graph.nodes import IN_PLACE, Primitive, aten, first, is_view, results
+from snugfit.graph.nodes import IN_PLACE, Primitive, aten, family, first, is_view, results
 
 # What generated code may refer to without defining it.
-GLOBALS = {"aten": aten, "math": math, "torch": torch}
+GLOBALS = {"aten": aten, "math": math, "products": products, "torch": torch}
 
 _VIEW_METHODS: dict[Any, str] = {
     aten.t.default: "t",
@@ -74,7 +75,8 @@ class Printer:
         self.symbols: set[str] = set()  # those printed so far
 
     def assignment(self, op: fx.Node, in_place: bool = False) -> str:
-        call = self.call(self.callee(IN_PLACE[op.target] if in_place else op.target), op.args, op.kwargs)
+        callee = self.callee(IN_PLACE[op.target] if in_place else op.target)
+        call = self.call(f"products.{family(op).__name__}" if op.meta.get("tuned") else callee, op.args, op.kwargs)
         return call if op.meta["spec"] is None else f"{self.targets(op)} = {call}"
 
     def targets(self, op: fx.Node) -> str:

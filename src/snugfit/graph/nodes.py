@@ -11,6 +11,13 @@ holds:
     recompute   inside a region, the `CheckpointPolicy` that the user gave it
     position    its place in forward. A backward node has the position, module and source of the op it serves
     backward    whether it runs in backward
+
+Passes may also set these flags:
+
+    snapshot    it copies a placeholder before that is changed, so it is never moved or repeated
+    unfused     it stays out of fused segments, so that it can run in place
+    own_rows    on a mesh, its result is this rank's part of the batch
+    tuned       a matrix product for which the faster library is chosen
 """
 
 import enum

@@ -45,7 +45,8 @@ class Candidate:
         chosen = [self.options[pick] for pick in self.picks]
         recomputed = frozenset(op for op, block in blocks.items() if op in chosen[block].recomputed)
         chunks = {loop: chosen[blocks[loop]].chunks[loop] for loop in self.options[0].chunks}
-        return self.scheduler.schedule(Decisions(blocks, recomputed, chunks))
+        repeating = frozenset(block for block, option in enumerate(chosen) if block in option.repeating)
+        return self.scheduler.schedule(Decisions(blocks, recomputed, chunks, repeating))
 
 
 class Frontier(NamedTuple):
@@ -82,7 +83,9 @@ def _unbeaten_candidates(candidates: list[Candidate]) -> list[Candidate]:
 
 def _options(scheduler: Scheduler, blocks: Blocks) -> list[Decisions]:
     """Decisions from the most lavish to the most frugal. Each gives every block one option."""
-    recomputed = recomputation_choices(scheduler.flow, blocks, scheduler.costs, scheduler.fusable)
+    sets = recomputation_choices(scheduler.flow, blocks, scheduler.costs, scheduler.fusable)
+    # Inside a fused kernel it costs next to nothing to repeat a pointwise op. Elsewhere it is a last resort.
+    recomputed = [(ops, bool(scheduler.fusable)) for ops in sets] + [(sets[-1], not scheduler.fusable)]
     loops = {op: evaluate(op.target.extent, scheduler.costs.sizes) for op in blocks if isinstance(op.target, Loop)}
     count = max(len(recomputed), _CHUNK_OPTIONS if loops else 0)
 
@@ -92,9 +95,12 @@ def _options(scheduler: Scheduler, blocks: Blocks) -> list[Decisions]:
 
     return [
         Decisions(
-            blocks, recomputed[min(k, len(recomputed) - 1)], {op: chunk(extent, k) for op, extent in loops.items()}
+            blocks,
+            ops,
+            {op: chunk(extent, k) for op, extent in loops.items()},
+            frozenset(blocks.values() if repeating else ()),
         )
-        for k in range(count)
+        for k, (ops, repeating) in enumerate(recomputed + recomputed[-1:] * (count - len(recomputed)))
     ]
 
 

@@ -77,6 +77,7 @@ def fuse(ops: list[fx.Node], flow: Dataflow, costs: Costs, fusable: set[fx.Node]
             calls[-1] += group.ops
         else:
             calls.append(group.ops)
+    calls = [list(dict.fromkeys(call)) for call in calls]  # a cheap op that is repeated may meet itself
     return [part for call in calls for part in ([call] if _is_worthwhile(call, flow, costs) else [[op] for op in call])]
 
 

@@ -7,8 +7,10 @@ from torch import fx
 
 from snugfit.graph.edit import add_call, remove_unused
 from snugfit.graph.nodes import arguments, aten, operands, spec
-from snugfit.graph.sizes import product
-from snugfit.graph.step import StepGraph
+from snugfit.graph.sizes import Sizes, evaluate, product
+from snugfit.graph.step import CHUNK, Loop, StepGraph
+
+_LARGE_PRODUCT = 1 << 23  # multiplications
 
 
 def add_embedding_gradients_in_place(step: StepGraph) -> None:
@@ -35,6 +37,17 @@ def add_embedding_gradients_in_place(step: StepGraph) -> None:
                 add_call(graph, aten.index_add.default, (rest[0], 0, indices, rows), spec(total), total)
             )
     remove_unused(graph)
+
+
+def tune_products(graph: fx.Graph, sizes: Sizes) -> None:
+    """Mark the large float32 products on a CPU, for which there is more than one library to choose from."""
+    for node in graph.nodes:
+        if isinstance(node.target, Loop):
+            tune_products(node.target.body, {**sizes, CHUNK.name: evaluate(node.target.extent, sizes)})
+        elif node.target in (aten.mm.default, aten.addmm.default, aten.addmm_.default) and not node.kwargs:
+            left, right = map(spec, operands(node)[-2:])
+            is_large = left.numel(sizes) * evaluate(right.shape[1], sizes) >= _LARGE_PRODUCT
+            node.meta["tuned"] = is_large and left.device.type == "cpu" and left.dtype == torch.float32
 
 
 def _viewed(value: fx.Node, shape: list[object], like: fx.Node) -> fx.Node:

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from torch import fx
 
 from snugfit.cost.kernels import Costs
-from snugfit.graph.edit import reachable
 from snugfit.graph.layers import repeated_layers
 from snugfit.graph.nodes import IN_PLACE, Primitive, first, has_effect, is_backward, is_random, operands, spec, storage
 from snugfit.graph.schedule import Dataflow, Place, Schedule, Step
 from snugfit.graph.step import Loop
 from snugfit.search.blocks import Blocks
-from snugfit.search.checkpoints import is_hidden_in
 from snugfit.search.fusion import fuse, is_fusable
+from snugfit.search.interleaving import Recomputer
 
 # Each hand-over is a trip through autograd, so small gradients wait until this many bytes can go together.
 _HAND_OVER_BYTES = 256 << 10
@@ -27,6 +26,7 @@ class Decisions:
     blocks: Blocks
     recomputed: frozenset[fx.Node]
     chunks: Mapping[fx.Node, int]  # each loop's largest chunk
+    repeating: frozenset[int] = frozenset()  # the blocks that recompute a cheap result for each distant reader
 
 
 class Scheduler:
@@ -40,14 +40,10 @@ class Scheduler:
 
     def schedule(self, decisions: Decisions) -> Schedule:
         calls = []
-        pending, entered = set(decisions.recomputed), set[tuple[int, ...]]()
+        repeatable = [op for op in decisions.recomputed if decisions.blocks[op] in decisions.repeating]
+        recomputer = Recomputer(self.flow, self.costs, decisions.recomputed, repeatable, self.fusable)
         for place, stretch in itertools.groupby(self.flow.ops, lambda op: self._place(op, decisions)):
-            ops = list(stretch)
-            # What an inner checkpoint holds is dropped again when the outer one is recomputed, as it is in eager.
-            for region in {place.region[:end] for end in range(2, len(place.region) + 1)} - entered:
-                pending |= {op for op in decisions.recomputed if is_hidden_in(region, op, self.flow)}
-                entered.add(region)
-            order = list(self._with_recomputation(ops, pending)) if place.backward else ops
+            order = list(recomputer.interleaved(stretch, place.region) if place.backward else stretch)
             groups = _batch_hand_overs(fuse(order, self.flow, self.costs, self.fusable), self.costs)
             calls += [(group, place) for group in groups]
 
@@ -75,18 +71,6 @@ class Scheduler:
                 needed.append(op)
                 read.update(self.flow.reads[op])
         return needed[::-1]
-
-    def _with_recomputation(self, ops: list[fx.Node], pending: set[fx.Node]) -> Iterator[fx.Node]:
-        """Backward ops, with each op that is `pending` recomputation taken from there when it is first needed."""
-
-        def missing(op: fx.Node) -> list[fx.Node]:
-            return [writer for value in self.flow.reads[op] if (writer := self.flow.writer.get(value)) in pending]  # type: ignore[misc]
-
-        for op in ops:
-            needed = reachable(missing(op), missing)
-            pending -= needed
-            yield from sorted(needed, key=self.flow.index.__getitem__)
-            yield op
 
     def _step(self, ops: list[fx.Node], place: Place, live: set[fx.Node], decisions: Decisions) -> Step:
         """Called from the last step to the first. `live` has the storages that later steps read, and is updated."""

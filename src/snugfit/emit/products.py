@@ -1,0 +1,51 @@
+"""Float32 matrix products on a CPU, by whichever of torch's two libraries is faster on this machine.
+
+ATen calls MKL, which on AMD processors runs at under half the speed of oneDNN. Each function has its op's arguments.
+"""
+
+import functools
+import timeit
+
+import torch
+from torch import Tensor
+
+from snugfit._torch import one_dnn_linear
+from snugfit.cost.kernels import PRODUCT_BLOCK, WIDE_PRODUCT
+
+
+def mm(left: Tensor, right: Tensor) -> Tensor:
+    if not _suits_one_dnn(left, right):
+        return torch.mm(left, right)
+    if left.is_contiguous() or len(left) <= PRODUCT_BLOCK:
+        return one_dnn_linear(left, right.t(), None)
+    return addmm_(left.new_zeros(len(left), right.shape[1]), left, right)
+
+
+def addmm(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    if _suits_one_dnn(left, right) and left.is_contiguous() and bias.shape == right.shape[1:] and bias.is_contiguous():
+        return one_dnn_linear(left, right.t(), bias)
+    return torch.addmm(bias, left, right)
+
+
+def addmm_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    if not _suits_one_dnn(left, right):
+        return total.addmm_(left, right)
+    for part, rows in zip(total.split(PRODUCT_BLOCK), left.split(PRODUCT_BLOCK), strict=True):
+        part += one_dnn_linear(rows, right.t(), None)
+    return total
+
+
+def _suits_one_dnn(left: Tensor, right: Tensor) -> bool:
+    is_dense = right.is_contiguous() or right.t().is_contiguous()
+    return is_dense and (left.is_contiguous() or right.shape[1] >= WIDE_PRODUCT) and _one_dnn_is_faster()
+
+
+@functools.cache
+def _one_dnn_is_faster() -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    square = torch.ones(192, 192, dtype=torch.float32, device="cpu")
+    contenders = (lambda: torch.mm(square, square), lambda: one_dnn_linear(square, square, None))
+    rounds = [[timeit.timeit(contender, number=1) for contender in contenders] for _ in range(30)]
+    ours, theirs = map(min, zip(*rounds, strict=True))
+    return theirs < 0.85 * ours
