@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -8,6 +10,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skipif(True, reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all of torch and transformers
 
 
 @pytest.fixture(autouse=True)

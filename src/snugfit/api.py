@@ -100,7 +100,9 @@ def trace(model: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] 
     options.example_call(args, kwargs)
     with torch.enable_grad():
         call = Call.of(*canonical(signature, args, kwargs or {}))
-    request = Request(model, _plain_forward, ModelState(model), options.off_meta(call.form, model), call.shapes)
+    request = Request(
+        model, _plain_forward, ModelState(model, _plain_forward), options.off_meta(call.form, model), call.shapes
+    )
     recording = record_forward(request, exact_decompositions())
     graph = forward_graph(recording)
     graph.set_codegen(

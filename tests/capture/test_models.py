@@ -79,12 +79,47 @@ def test_a_custom_function_keeps_its_backward():
 def test_tensor_and_module_hooks_act_on_gradients():
     def forward(model, x):
         hidden = model[0](x)
-        hidden.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+        hidden.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1) * hidden.detach())
         return model[2](hidden).square().sum()
 
     model = models.mlp(4, 8, 2)
     model[2].register_full_backward_hook(lambda _module, inputs, _outputs: (-inputs[0],))
     check(model, forward, torch.randn(9, 4))
+
+
+CAUSAL = {
+    "causal": (lambda q, k: k <= q, True),
+    "in two steps": (lambda q, k: (q + 1 >= k + 1) & (q == q), True),
+    "a window": (lambda q, k: (k <= q) & (k >= q - 2), False),
+    "one ahead": (lambda q, k: k <= q + 1, False),
+    "the other way": (lambda q, k: k >= q, False),
+    "changed afterwards": (lambda q, k: one_column_set(k <= q), False),
+}
+
+
+def one_column_set(mask):
+    mask[..., 3] = True
+    return mask
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+def test_a_mask_becomes_is_causal_only_if_it_is(name):
+    make_mask, is_causal = CAUSAL[name]
+
+    def forward(model, x):
+        positions, x = torch.arange(x.shape[2]), model(x)
+        mask = make_mask(positions[None, None, :, None], positions[None, None, None, :])
+        return nn.functional.scaled_dot_product_attention(x, x.sin(), x.cos(), mask).square().sum()
+
+    step = check(nn.Linear(4, 4), forward, torch.randn(2, 3, 7, 4))
+    assert ("aten.where" not in step.plan.code) == is_causal
+
+
+def test_a_llama_without_padding_builds_no_mask_and_repeats_no_heads():
+    entry = ZOO["llama"]
+    code = snugfit.compile(entry.model(), (), entry.test_data(), forward=entry.loss, backend="eager").plan.code
+    assert "self_attn_where" not in code  # which turns a mask into numbers to add
+    assert "self_attn_clone" not in code
 
 
 def test_tied_weights_get_one_summed_gradient():

@@ -67,13 +67,26 @@ def test_a_first_call_that_differs_is_not_repeated_silently():
     assert "is_new" in refusal(forward, model)
 
 
-@pytest.mark.parametrize(("draw", "name"), [(random.random, "random"), (np.random.rand, "NumPy")])
+@pytest.mark.parametrize(("draw", "name"), [(random.random, "random"), (np.random.rand, "numpy.random")])
 def test_random_numbers_from_python_are_not_frozen_silently(draw, name):
     random.seed(1), np.random.seed(1)
     assert name in refusal(lambda model, x: model(x) * draw())
     after = draw()
     random.seed(1), np.random.seed(1)
     assert after == draw()
+
+
+def test_a_hook_that_stores_activations_is_not_dropped_silently():
+    model, stored = nn.Sequential(nn.Linear(4, 4)), {}
+    model[0].register_forward_hook(lambda _module, _args, output: stored.update(hidden=output.detach()))
+    assert "stored outside the step" in refusal(None, model)
+
+    def collecting(model, x):
+        model(x)
+        return stored.pop("hidden")
+
+    x = torch.randn(3, 4)
+    assert torch.equal(snugfit.compile(model, (x,), forward=collecting, backend="eager")(x), model(x))
 
 
 def test_changing_an_argument_is_refused():

@@ -1,6 +1,7 @@
 """A call never runs a plan that was made for something else."""
 
 import copy
+import types
 
 import torch
 from torch import nn
@@ -80,6 +81,35 @@ def test_changed_attributes_hooks_children_and_dtypes():
         change(model), change(reference)
         oracle.assert_same_backward(step, reference, x, forward=total)
     assert len(step.plans) == 1 + len(changes)
+
+
+def test_the_variables_and_modules_that_forward_reads_from_outside():
+    weight, settings, teacher = (
+        1.0,
+        types.SimpleNamespace(power=2, step=0),
+        nn.Sequential(nn.Linear(4, 2), nn.Dropout()),
+    )
+    teacher.requires_grad_(False)
+
+    def forward(model, x):
+        return weight * ((model(x) - teacher(x)) ** settings.power).sum()
+
+    x = torch.randn(3, 4)
+    step, reference = pair(models.mlp(4, 8, 2), x, forward)
+    weight = 0.5
+    for change in (lambda: None, lambda: setattr(settings, "power", 3), teacher.eval):
+        change()
+        oracle.assert_same_backward(step, reference, x, forward=forward)
+    assert len(step.plans) == 4
+
+
+def test_state_that_forward_does_not_read_costs_no_plan():
+    model, x, log = models.mlp(4, 8, 2), torch.randn(3, 4), types.SimpleNamespace(scale=2, step=0)
+    step = snugfit.compile(model, (x,), forward=lambda model, x: log.scale * model(x), backend="eager")
+    for index in range(3):
+        model.global_step = log.step = index
+        step(x)
+    assert len(step.plans) == 1
 
 
 def test_a_branch_on_a_size_or_a_flag_gets_a_plan_for_each_side():

@@ -1,6 +1,7 @@
 """Processes that stay alive between tests, since starting one takes longer than most tests do."""
 
 import datetime
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -66,6 +67,7 @@ def _serve(rank, size, device, folder, pipe):
     mesh = init_device_mesh(device, (size,))
     while True:
         function, args = pipe.recv()
+        gc.freeze()
         torch.manual_seed(0)
         try:
             pipe.send((None, function(mesh, *args)))

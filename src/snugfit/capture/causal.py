@@ -63,7 +63,8 @@ class CausalAttention(TorchFunctionMode):
         if node not in self._verdicts:
             try:
                 element = _element(node, _INDICES)
-                self._verdicts[node] = element in (_INDICES[3] <= _INDICES[2], _INDICES[2] >= _INDICES[3])
+                is_bound = isinstance(element, sympy.Le | sympy.Ge)
+                self._verdicts[node] = is_bound and element.gts - element.lts == _INDICES[2] - _INDICES[3]
             except (_Unknown, TypeError):  # sympy raises the latter for arithmetic on a condition
                 self._verdicts[node] = False
         return self._verdicts[node] and not _may_have_changed(ancestors([node]))

@@ -15,7 +15,8 @@ from snugfit.capture.decompositions import Table
 from snugfit.capture.functionalize import functionalized
 from snugfit.capture.origins import user_line
 from snugfit.capture.recording import Recording, Subject, record
-from snugfit.capture.state import ModelState
+from snugfit.capture.side_effects import refuse_kept_results, watch_results
+from snugfit.capture.state import ModelState, Reads
 from snugfit.capture.structure import Structure
 from snugfit.errors import CaptureError
 from snugfit.graph.nodes import Slot
@@ -44,6 +45,7 @@ class Capture:
     slots: tuple[Slot, ...]
     constants: list[torch.Tensor]
     structure: Structure  # of what the model returns
+    reads: Reads  # the attributes of modules that the graph depends on
     dims: tuple[tuple[int | str, ...], ...]  # for each input, a fixed size or a symbol's name for each dim
     condition: Callable[[Sequence[int]], bool]
 
@@ -83,10 +85,15 @@ def _capture(request: Request, decompositions: Table, symbolic: bool) -> Capture
     names = {size.node.expr: symbol(name) for name, size in symbols.items() if isinstance(size, torch.SymInt)}
     shapes = [[symbols[dim] if isinstance(dim, str) else dim for dim in input_dims] for input_dims in dims]
     with _on_stand_ins(request, world, shapes, True) as subject:
-        recording = functionalized(record(subject, decompositions), decompositions)
+        recording = record(subject, decompositions)
+        watched = watch_results(recording.graph)
+        recording = functionalized(recording, decompositions)
     condition = world.condition() if symbolic else lambda values: list(values) == list(sizes.values())
     step = assemble(recording, names, sizes)
-    return Capture(step, tuple(step.placeholders), recording.constants, recording.structure, dims, condition)
+    refuse_kept_results(watched)
+    return Capture(
+        step, tuple(step.placeholders), recording.constants, recording.structure, recording.reads, dims, condition
+    )
 
 
 @contextlib.contextmanager

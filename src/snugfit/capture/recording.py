@@ -2,12 +2,10 @@
 
 import contextlib
 import inspect
-import random
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx, nn
 
@@ -17,8 +15,9 @@ from snugfit.capture.causal import CausalAttention
 from snugfit.capture.decompositions import Table
 from snugfit.capture.origins import Origins, user_line
 from snugfit.capture.recorder import Recorder
+from snugfit.capture.side_effects import generator_states, undone
 from snugfit.capture.stand_in_kernels import traceable_paths
-from snugfit.capture.state import ModelState
+from snugfit.capture.state import ModelState, Reads, attributes_read
 from snugfit.capture.structure import Structure, flatten
 from snugfit.capture.whole_calls import kept_whole
 from snugfit.errors import CaptureError
@@ -35,6 +34,7 @@ class Recording:
     gradients: dict[Slot, fx.Node]
     mutates: bool
     selective: dict[tuple[int, ...], Callable[[], Any]]  # the `context_fn` of each region that has a policy
+    reads: Reads
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Subject:
 
 def record(subject: Subject, decompositions: Table) -> Recording:
     """Record one step, or refuse a model whose Python side effects the graph would lose."""
-    with _untouched(subject.state), traceable_paths(subject.model):
+    with undone(subject.state), traceable_paths(subject.model):
         recording, changed = _record_once(subject, decompositions)
         if changed:
             # Setting something up on first use is harmless if a second call runs the same ops and changes nothing.
@@ -78,8 +78,13 @@ def _record_once(subject: Subject, decompositions: Table) -> tuple[Recording, li
             stand_ins[id(reals[slot.kind][slot.name])] = fake
         recorder.add_placeholder(slot, fake)
 
-    before = state.describe(stand_ins) | _generators()
-    with _swapped(subject.model, stand_ins) as rebound_buffers, recorder, origins.following():
+    before = state.describe_now(stand_ins) | generator_states()
+    with (
+        _swapped(subject.model, stand_ins) as rebound_buffers,
+        recorder,
+        origins.following(),
+        attributes_read() as reads,
+    ):
         with CausalAttention(recorder), contextlib.nullcontext() if subject.with_backward else kept_whole(recorder):
             output = _forward(subject, [fake for slot, fake in fakes.items() if slot.kind == "input"])
         leaves, structure = flatten(output)
@@ -91,12 +96,12 @@ def _record_once(subject: Subject, decompositions: Table) -> tuple[Recording, li
         with torch.no_grad():
             for old, new in [(old, new.clone()) for old, new in rebound_buffers()]:
                 old.copy_(new)
-    after = state.describe(stand_ins) | _generators()
-    changed = [path for path in after | before if after.get(path) != before.get(path)]
-    changed.sort(key=lambda path: path.count("._"))
-    return Recording(
-        recorder.graph, recorder.constants, structure, outputs, gradients, recorder.mutates, origins.selective
-    ), changed
+    after = state.describe_now(stand_ins) | generator_states()
+    changed = [".".join(place) for place in after | before if after.get(place) != before.get(place)]
+    recording = Recording(
+        recorder.graph, recorder.constants, structure, outputs, gradients, recorder.mutates, origins.selective, reads
+    )
+    return recording, sorted(changed, key=lambda name: name.count("._"))
 
 
 def _forward(subject: Subject, inputs: Sequence[torch.Tensor]) -> Any:
@@ -177,32 +182,6 @@ def _swapped(
     finally:
         for registry, name, real, _ in places:
             registry[name] = real
-
-
-def _generators() -> dict[str, Hashable]:
-    with _torch.modes_off():
-        torch_state = torch.get_rng_state().numpy().tobytes()
-    _, keys, position, *_ = np.random.get_state()
-    return {
-        "that is the state of the `random` module": random.getstate(),
-        "that is NumPy's random state": (np.asarray(keys).tobytes(), position),
-        "that is torch's seed": torch_state,
-    }
-
-
-@contextlib.contextmanager
-def _untouched(state: ModelState) -> Iterator[None]:
-    with _torch.modes_off():
-        python_random, numpy_random, torch_random = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        torch.clear_autocast_cache()
-        state.restore()
-        random.setstate(python_random)
-        np.random.set_state(numpy_random)
-        with _torch.modes_off():
-            torch.set_rng_state(torch_random)
 
 
 def _outline(graph: fx.Graph) -> list[str]:

@@ -1,98 +1,138 @@
-"""The Python state of a model, which a graph freezes: modes, attributes, hooks and configuration."""
+"""The Python state that a graph freezes: modules' modes, attributes and hooks, and the variables of `forward=`."""
 
+import contextlib
 import enum
 import operator
 import types
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
+from unittest import mock
 
 import torch
 from torch import nn
 
-_PLAIN = (bool, int, float, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
-_OPAQUE = (type, torch.Tensor, types.FunctionType, types.ModuleType)
+from snugfit.capture.closures import OuterVariables
+
+Place: TypeAlias = tuple[str, str]  # a module's path and the name of an attribute
+Reads: TypeAlias = dict[nn.Module, set[str]]
+
+_PLAIN = (bool, int, float, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, torch.SymInt)
+_OPAQUE = (type, torch.Tensor, types.FunctionType, types.MethodType, types.ModuleType, nn.Module)
 # Settings sit near a module and in small containers. What lies further off is data, such as a vocabulary.
-_DEPTH, _LENGTH = 3, 512
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_DEPTH, _LENGTH = 3, 4096
+_ALWAYS_READ = ("_parameters", "_buffers", "_modules", "training")
+_OUTER = "<forward>"
 
 
 class ModelState:
-    """A snapshot of a model's modules, and of the containers and plain objects that they hold."""
+    """A snapshot of a model's modules, and of the containers and plain objects that they hold.
 
-    def __init__(self, model: nn.Module) -> None:
-        found: dict[int, tuple[str, Any]] = {}
-        for path, module in model.named_modules():
-            _collect(vars(module), path or type(model).__name__, found, _DEPTH)
-        self._containers = list(found.values())
-        self._copies = [container.copy() for _, container in self._containers]
-        self._views = [c.values() if isinstance(c, dict) else c for _, c in self._containers]
-        self._values = list(chain.from_iterable(self._views))
-        self.parameters = dict(model.named_parameters())
-        self.buffers = dict(model.named_buffers())
+    `others` are modules outside the model that its step uses too, such as a teacher.
+    """
+
+    def __init__(self, model: nn.Module, forward: Callable[..., Any], others: Iterable[nn.Module] = ()) -> None:
+        self.parameters, self.buffers = dict(model.named_parameters()), dict(model.named_buffers())
+        self.paths = {module: f"<{type(module).__name__} at {id(module):#x}>" for module in others}
+        self.paths |= {module: path or type(model).__name__ for path, module in model.named_modules()}
         # These are looked up afresh on each call, so what matters is their place and not their identity.
-        members = chain(model.named_modules(), self.parameters.items(), self.buffers.items())
-        self._names: dict[int, Any] = {
-            id(member): (name, type(member) if isinstance(member, nn.Module) else None) for name, member in members
-        }
+        self._names: dict[int, Any] = {id(module): (path, type(module)) for module, path in self.paths.items()}
+        self._names |= {id(tensor): name for name, tensor in chain(self.parameters.items(), self.buffers.items())}
+        self._outer = OuterVariables(forward)
+
+        reader = _Reader(self._names)
+        self.description = self._describe(reader)
+        self._containers = [*map(vars, self.paths), *reader.containers.values()]
+        self._copies = [dict(each) if isinstance(each, dict) else list(each) for each in self._containers]
+        self._views = [*(each.values() if isinstance(each, dict) else each for each in self._containers), self._outer]
+        self._values = list(chain.from_iterable(self._views))
 
     def is_current(self) -> bool:
         """Whether every watched value is still the same object. This runs on each call, so it stays in C."""
-        values = list(chain.from_iterable(self._views))
-        return len(values) == len(self._values) and all(map(operator.is_, values, self._values))
+        return _are_identical(list(chain.from_iterable(self._views)), self._values)
 
-    def describe(self, stand_ins: Mapping[int, torch.Tensor] | None = None) -> dict[str, Hashable]:
-        """Each watched value as it is now, by path. `stand_ins` maps the id of a tensor to one that counts as it."""
-        names = self._names | {id(stand_in): self._names[real] for real, stand_in in (stand_ins or {}).items()}
+    def describe_now(self, stand_ins: Mapping[int, torch.Tensor]) -> dict[Place, Hashable]:
+        """`stand_ins` maps the id of a weight to a tensor that counts as it."""
+        return self._describe(_Reader(self._names | {id(fake): self._names[real] for real, fake in stand_ins.items()}))
+
+    def conditions(self, reads: Reads) -> dict[Place, Hashable]:
+        """The part of the description that a run with these reads depended on. None stands for an absent attribute."""
+        places = [
+            (path, name) for module, path in self.paths.items() for name in (*_ALWAYS_READ, *reads.get(module, ()))
+        ]
         return {
-            f"{path}.{key}": _token(value, names)
-            for path, container in self._containers
-            for key, value in _entries(container)
+            place: self.description.get(place) for place in (*places, *((_OUTER, name) for name in self._outer.names))
         }
 
     def restore(self) -> None:
-        for (_, container), copy in zip(self._containers, self._copies, strict=True):
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(copy)
+        for container, copy in zip(self._containers, self._copies, strict=True):
+            now, then = (
+                [*each, *each.values()] if isinstance(each, dict) else list(each) for each in (container, copy)
+            )
+            if not _are_identical(now, then):
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(copy)
+
+    def _describe(self, reader: "_Reader") -> dict[Place, Hashable]:
+        attributes = {
+            (path, name): reader.token(value, _DEPTH)
+            for module, path in self.paths.items()
+            for name, value in vars(module).items()
+        }
+        outer = zip(self._outer.names, self._outer, strict=True)
+        return attributes | {(_OUTER, name): reader.token(value, 0) for name, value in outer}
 
 
-def _entries(container: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(container, dict):
-        return iter(container.items())
-    return enumerate(sorted(container, key=repr) if isinstance(container, set) else container)
+@contextlib.contextmanager
+def attributes_read() -> Iterator[Reads]:
+    """Notes which attributes of which modules are read, so that a change to any other costs no new plan."""
+    reads: Reads = {}
+
+    def read(module: nn.Module, name: str) -> Any:
+        reads.setdefault(module, set()).add(name)
+        return object.__getattribute__(module, name)
+
+    with mock.patch.object(nn.Module, "__getattribute__", read):
+        yield reads
 
 
-def _collect(container: Any, path: str, found: dict[int, tuple[str, Any]], depth: int) -> None:
-    found[id(container)] = (path, container)
-    for key, value in _entries(container) if depth else ():
-        inner = _container_in(value)
-        if inner is not None and id(inner) not in found and (len(inner) <= _LENGTH or key in _REGISTRIES):
-            _collect(inner, f"{path}.{key}", found, depth - 1)
+def _are_identical(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
-def _container_in(value: Any) -> Any:
-    if isinstance(value, dict | list | set):
-        return value
-    if isinstance(value, (*_PLAIN, *_OPAQUE, nn.Module)):
-        return None
-    attributes = getattr(value, "__dict__", None)
-    return attributes if isinstance(attributes, dict) else None
+class _Reader:
+    """Makes values comparable: by value where that can be done, and else by name or identity."""
 
+    def __init__(self, names: Mapping[int, Hashable]) -> None:
+        self.containers: dict[int, Any] = {}  # the mutable ones that it has looked into
+        self._names = names
+        self._tokens: dict[tuple[int, int], Hashable] = {}
 
-def _token(value: Any, names: Mapping[int, Hashable], depth: int = 2) -> Hashable:
-    """Text for what can be compared by value, and the name or identity of anything else."""
-    if isinstance(value, (*_PLAIN, torch.SymInt)):
-        return repr(value)
-    if isinstance(value, tuple | list | dict | set) and len(value) <= _LENGTH and depth:
-        return tuple(_token(item, names, depth - 1) for _, item in _entries(value))
-    if isinstance(value, weakref.ref):  # a cache, such as an LSTM's of its own weights
-        return None
-    if id(value) in names:
-        return names[id(value)]
-    # A graph keeps the tensors that it reads alive, and holding any other would waste memory.
-    return id(value) if isinstance(value, torch.Tensor) else _Identity(id(value), value)
+    def token(self, value: Any, depth: int) -> Hashable:
+        if isinstance(value, _PLAIN):
+            return repr(value)
+        if isinstance(value, weakref.ref):  # a cache, such as an LSTM's of its own weights
+            return "weak"
+        if isinstance(value, torch.Tensor):  # a graph keeps those alive that it reads, and no other should be kept
+            return self._names.get(id(value), id(value))
+        if id(value) in self._names:
+            return self._names[id(value)]
+        if (id(value), depth) not in self._tokens:
+            self._tokens[id(value), depth] = self._contents(value, depth)
+        return self._tokens[id(value), depth]
+
+    def _contents(self, value: Any, depth: int) -> Hashable:
+        is_container = isinstance(value, tuple | list | set | dict)
+        inner = value if is_container else None if isinstance(value, _OPAQUE) else getattr(value, "__dict__", None)
+        if not depth or not isinstance(inner, tuple | list | set | dict) or len(inner) > _LENGTH:
+            return _Identity(id(value), value)
+        if not isinstance(inner, tuple):
+            self.containers[id(inner)] = inner
+        items = chain.from_iterable(inner.items()) if isinstance(inner, dict) else inner
+        tokens = (frozenset if isinstance(inner, set) else tuple)(self.token(item, depth - 1) for item in items)
+        return tokens if is_container else (_Identity(id(value), value), tokens)
 
 
 @dataclass(frozen=True)

@@ -1,38 +1,36 @@
 """Finds the program that holds for a call, or has one made. On a mesh, all ranks reach the same answer together."""
 
+import functools
+import operator
+import warnings
 import weakref
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import nn
 
-from snugfit.capture.call import BatchDims, Call, CallForm, Shapes
+from snugfit.capture.call import BatchDims, Call
 from snugfit.capture.pipeline import Request
 from snugfit.capture.state import ModelState
 from snugfit.graph.sizes import Sizes
 from snugfit.graph.step import BATCH, FIRST_ROW
+from snugfit.report.plan import Plan
 from snugfit.runtime.batch import LocalBatch
 from snugfit.runtime.bridge import Run
 from snugfit.runtime.collectives import Collectives
 from snugfit.runtime.draws import ReplayedDraws, SeededDraws
+from snugfit.runtime.guards import Guarded, weight_kinds
 from snugfit.runtime.program import Program
 from snugfit.runtime.ranks import Ranks
 
 Build: TypeAlias = Callable[[Request, int], Program]  # the int is the most rows on any rank
 
-
-@dataclass
-class _Kind:
-    """Calls that can share a program if their sizes allow: the same form, Python state and kinds of weights."""
-
-    key: tuple[CallForm, list[Any], dict[str, Hashable]]
-    programs: list[Program] = field(default_factory=list)
-    matches: dict[tuple[Shapes, int], tuple[Program, Sizes]] = field(default_factory=dict)
+_KEPT = 62  # programs, so that ranks can compare those that suit as the bits of one number
+_MANY_PLANS = 16
 
 
-@dataclass(frozen=True)
-class Match:
+class Match(NamedTuple):
     program: Program
     sizes: Sizes
     rows: list[int]  # each rank's
@@ -43,20 +41,34 @@ class Dispatcher:
     def __init__(
         self, model: nn.Module, forward: Callable[..., Any], ranks: Ranks | None, batch_dims: BatchDims, build: Build
     ) -> None:
-        self.model, self.programs = model, list[Program]()
+        self.model, self.plans = model, list[Plan]()
         self._forward, self._ranks, self._batch_dims, self._build = forward, ranks, batch_dims, build
-        self._kinds: list[_Kind] = []
+        self._guarded = deque[Guarded](maxlen=_KEPT)
+        self._others: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._runs: weakref.WeakSet[Run] = weakref.WeakSet()
         self.read_model()
 
     def read_model(self) -> None:
-        self._state = ModelState(self.model)
-        self._description = self._state.describe()
+        self._state = ModelState(self.model, self._forward, self._others)
+
+    def run(self, call: Call) -> Any:
+        (program, sizes, rows, accumulating), ranks = self.match(call), self._ranks
+        routine = program.accumulating if accumulating else program.fresh
+        tensors = program.tensors(self._state, call.dense_tensors(call.form))
+        if ranks:
+            sizes = {**sizes, BATCH.name: rows[ranks.rank], FIRST_ROW.name: sum(rows[: ranks.rank])}
+            run = Run(routine, tensors, sizes, SeededDraws(ranks.rank, ranks.from_rank_0), Collectives(ranks, rows))
+        else:
+            run = Run(routine, tensors, sizes, ReplayedDraws(), None)
+        self._runs.add(run)
+        return program.capture.structure.filled(run.forward(program.device))
 
     def match(self, call: Call) -> Match:
-        key = self._key(call)
-        index = next((index for index, kind in reversed(list(enumerate(self._kinds))) if kind.key == key), -1)
-        has_gradients = any(parameter.grad is not None for parameter in self._state.parameters.values())
+        if not self._state.is_current():
+            self.read_model()
+        weights = weight_kinds(self._state, on_mesh=self._ranks is not None)
+        suitable = sum(each.suits(call.form, weights, self._state) << bit for bit, each in enumerate(self._guarded))
+        has_gradients = int(any(parameter.grad is not None for parameter in self._state.parameters.values()))
         waiting = [run.routine for run in self._runs if run.is_waiting]
         held = sum(routine.waiting for routine in waiting)
         worst_backward = max((routine.accumulating_peak - routine.waiting for routine in waiting), default=0)
@@ -64,57 +76,35 @@ class Dispatcher:
 
         if self._ranks:
             batch = LocalBatch.of(call, self._batch_dims)
-            table = self._ranks.exchange([batch.rows, batch.digest, index, has_gradients, held, worst_backward])
-            rows, digests, indices, *figures = map(list, zip(*table, strict=True))
+            table = self._ranks.exchange([batch.rows, batch.digest, suitable, has_gradients, held, worst_backward])
+            rows, digests, suitables, *figures = map(list, zip(*table, strict=True))
             batch.check(self._ranks, rows, digests)
             # If any rank sees something new, all capture again, and find out whether their graphs still agree.
-            index = index if len(set(indices)) == 1 else -1
-            has_gradients, held, worst_backward = map(max, figures)  # type: ignore[assignment]
+            suitable = functools.reduce(operator.and_, suitables)
+            has_gradients, held, worst_backward = (max(column) for column in figures)
             shapes, dims = batch.with_rows(sum(rows)), batch.dims
 
-        kind = self._kinds[index] if index >= 0 else _Kind(key)
-        if (shapes, max(rows)) not in kind.matches:
-            request = Request(self.model, self._forward, self._state, call.form, shapes, dims)
-            kind.matches[shapes, max(rows)] = self._serving(kind, request, max(rows))
-        if index < 0:
-            self._kinds.append(kind)
-        program, sizes = kind.matches[shapes, max(rows)]
+        for bit, guarded in enumerate(self._guarded):
+            if suitable >> bit & 1 and (sizes := guarded.sizes_for(shapes, max(rows))) is not None:
+                program = guarded.program
+                break
+        else:
+            program = self._build(Request(self.model, self._forward, self._state, call.form, shapes, dims), max(rows))
+            sizes = program.capture.step.sizes
+            self._keep(program, call, weights)
         if held:
             program.check_room_beside(held, worst_backward)
         return Match(program, sizes, rows, accumulating=bool(has_gradients or held))
 
-    def run(self, call: Call) -> Any:
-        match, ranks = self.match(call), self._ranks
-        program = match.program
-        routine = program.accumulating if match.accumulating else program.fresh
-        tensors = program.tensors(self._state, call.dense_tensors(call.form))
-        if ranks:
-            sizes = {**match.sizes, BATCH.name: match.rows[ranks.rank], FIRST_ROW.name: sum(match.rows[: ranks.rank])}
-            run = Run(
-                routine, tensors, sizes, SeededDraws(ranks.rank, ranks.from_rank_0), Collectives(ranks, match.rows)
-            )
-        else:
-            run = Run(routine, tensors, match.sizes, ReplayedDraws(), None)
-        self._runs.add(run)
-        return program.capture.structure.filled(run.forward(program.device))
-
-    def _key(self, call: Call) -> tuple[CallForm, list[Any], dict[str, Hashable]]:
-        if not self._state.is_current():
+    def _keep(self, program: Program, call: Call, weights: list[Any]) -> None:
+        if others := program.capture.reads.keys() - self._state.paths.keys():
+            self._others |= others
             self.read_model()
-        state = self._state
-        # On a mesh every parameter ends up contiguous, whatever it was when compiled.
-        weights = [
-            (p.requires_grad, p.dtype, p.device, p.shape, self._ranks or p.stride()) for p in state.parameters.values()
-        ]
-        buffers = [(b.dtype, b.device, b.shape, b.stride()) for b in state.buffers.values()]
-        return call.form, [*weights, *buffers], self._description
-
-    def _serving(self, kind: _Kind, request: Request, rows: int) -> tuple[Program, Sizes]:
-        for program in kind.programs:
-            sizes = program.capture.bind(request.shapes)
-            if sizes is not None and rows <= program.rows:
-                return program, sizes
-        program = self._build(request, rows)
-        kind.programs.append(program)
-        self.programs.append(program)
-        return program, program.capture.step.sizes
+        self._guarded.append(Guarded(program, call.form, weights, self._state))
+        self.plans.append(program.plan)
+        if len(self.plans) == _MANY_PLANS:
+            warnings.warn(
+                f"snugfit has made {_MANY_PLANS} plans for this model. Compile it for the largest batch, and pass any "
+                "number that changes from step to step as a tensor",
+                stacklevel=7,
+            )

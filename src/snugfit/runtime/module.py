@@ -26,7 +26,7 @@ class CompiledModule(nn.Module):
     @property
     def plans(self) -> list[Plan]:
         """Every plan made so far, oldest first."""
-        return [program.plan for program in self._dispatcher.programs]
+        return list(self._dispatcher.plans)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._dispatcher.run(Call.of(args, kwargs))

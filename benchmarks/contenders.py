@@ -1,0 +1,89 @@
+"""Ways to train one workload: snugfit, and PyTorch's own tools."""
+
+import functools
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
+
+import snugfit
+from benchmarks.workloads import Workload
+from snugfit.cost import meter
+
+OPTIMIZER = functools.partial(torch.optim.AdamW, lr=1e-4, fused=True)
+PEERS_ALONE = ("eager", "checkpoint", "compile", "compile+checkpoint")
+PEERS_ON_A_MESH = ("ddp", "fsdp", "fsdp+checkpoint")
+
+
+def loss_of(model: nn.Module, **batch: Tensor) -> Tensor:
+    return model(**batch).loss
+
+
+class Contender:
+    """A model with its optimizer and batch, and a function that gives the loss."""
+
+    loss: Callable[..., Tensor]
+
+    def __init__(self, workload: Workload, device: torch.device, mesh: DeviceMesh | None) -> None:
+        self.workload, self.device, self.mesh = workload, device, mesh
+        torch.manual_seed(0)
+        with device:
+            self.model = workload.model().train()
+            torch.manual_seed(1 + mesh.get_rank() if mesh else 1)
+            self.batch = workload.batch()
+
+    def as_peer(self, recipe: str) -> "Contender":
+        parts, model = recipe.split("+"), self.model
+        for layer in [module for module in model.modules() if type(module).__name__ == self.workload.layer]:
+            if "checkpoint" in parts:
+                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+            if "fsdp" in parts:
+                fully_shard(layer, mesh=self.mesh)
+        if "fsdp" in parts:
+            fully_shard(model, mesh=self.mesh)
+        if "ddp" in parts:
+            model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        self.loss = functools.partial(loss_of, model)
+        if "compile" in parts:
+            # Dynamo would otherwise leave each checkpointed layer of a transformers model out of its graph.
+            torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+            self.loss = torch.compile(self.loss)
+        return self
+
+    def as_snugfit(self, budget: int) -> "Contender":
+        """At the budget, or at the smallest that can be met if that is more."""
+        options = {"kwargs": self.batch, "forward": loss_of, "optimizer": OPTIMIZER, "mesh": self.mesh}
+        try:
+            self.loss = snugfit.compile(self.model, memory=budget, **options)
+        except snugfit.BudgetError as refusal:
+            self.loss = snugfit.compile(self.model, memory=refusal.minimum, **options)
+        return self
+
+    @functools.cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return OPTIMIZER(self.model.parameters())
+
+    def step(self) -> float:
+        loss = self.loss(**self.batch)
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.item()
+
+    def peak(self) -> int:
+        """The tensors that it keeps between steps, plus the most that a step adds. Call it after a first step."""
+        state = itertools.chain.from_iterable(entry.values() for entry in self.optimizer.state.values())
+        kept = [*self.model.parameters(), *self.model.buffers(), *self.batch.values(), *state]
+        resident = sum(getattr(tensor, "_local_tensor", tensor).nbytes for tensor in kept)
+        if hasattr(getattr(self.loss, "args", [None])[0], "reducer"):  # DDP keeps its buckets of gradients
+            resident += sum(parameter.nbytes for parameter in self.model.parameters())
+        if self.device.type == "cpu":
+            return resident + meter.rise(self.step)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        self.step()
+        return resident + torch.cuda.max_memory_allocated() - before
