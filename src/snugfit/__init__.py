@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from snugfit.errors import BudgetError, CaptureError, PlanError, RankMismatchError, SnugfitError
 
 if TYPE_CHECKING:
-    from snugfit.api import compile, trace
+    from snugfit.api import compile, plan, trace
     from snugfit.checkpoint_module import CheckpointModule
     from snugfit.lazy import LazyInitContext
     from snugfit.report.plan import Plan
@@ -21,6 +21,7 @@ __all__ = [
     "RankMismatchError",
     "SnugfitError",
     "compile",
+    "plan",
     "trace",
 ]
 
@@ -28,6 +29,7 @@ __all__ = [
 _HOMES = {
     "CheckpointModule": "snugfit.checkpoint_module",
     "compile": "snugfit.api",
+    "plan": "snugfit.api",
     "trace": "snugfit.api",
     "LazyInitContext": "snugfit.lazy",
     "Plan": "snugfit.report.plan",

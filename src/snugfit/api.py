@@ -23,6 +23,7 @@ from snugfit.emit.regions import Boundary, RegionCodeGen, canonical
 from snugfit.emit.workspace import Workspaces
 from snugfit.lazy import LazyInitContext
 from snugfit.report import summary
+from snugfit.report.plan import Plan
 from snugfit.runtime.dispatch import Dispatcher
 from snugfit.runtime.module import CompiledModule, original
 from snugfit.runtime.program import Program
@@ -88,6 +89,27 @@ def compile(
     return CompiledModule(dispatcher)
 
 
+def plan(
+    model: nn.Module,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    memory: float | str | None = None,
+    forward: Callable[..., Any] | None = None,
+    optimizer: MakeOptimizer | None = torch.optim.AdamW,
+) -> Plan:
+    """Run the search of `compile` for one device, without building a weight or running a kernel.
+
+    `memory` may be more than this machine has. Kernels' workspace is estimated, where `compile` measures it.
+    """
+    options.check_model(model)
+    model, call = original(model), options.example_call(args, kwargs)
+    chosen = options.resolve(model, call, Alone(), memory, forward, optimizer, None, None).on_paper()
+    forward = forward or _plain_forward
+    request = Request(model, forward, ModelState(model, forward), call.form, call.shapes)
+    return _Pipeline(chosen, Alone()).build(request, rows=0).plan
+
+
 def trace(model: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> fx.GraphModule:
     """Return the model's forward pass, for calls like the example, as a graph that shares the model's parameters.
 
@@ -146,7 +168,8 @@ class _Pipeline:
         frontier = find_frontier([Scheduler(variant.graph, costs, fusing) for variant in variants], resident)
 
         workspaces = Workspaces(device, parameters.values(), given.usable)
-        choices = Judge(resident, workspaces.quick, workspaces.exact, ranks.largest).choose(given.budget, frontier)
+        accounts = (workspaces.quick, workspaces.exact) if given.measuring else ()
+        choices = Judge(resident, accounts, ranks.largest).choose(given.budget, frontier)
         if choices.accumulating.needs > given.budget:
             raise summary.refusal(choices.accumulating, given.budget, given.asked, given.forward is not None)
 

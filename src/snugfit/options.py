@@ -28,6 +28,10 @@ class Options:
     backend: str
     batch_dims: BatchDims
     figures: Device
+    measuring: bool = True  # whether kernels may be run and compiled
+
+    def on_paper(self) -> "Options":
+        return replace(self, budget=self.asked or self.usable, measuring=False)
 
 
 def check_module(model: nn.Module) -> None:

@@ -162,6 +162,18 @@ def test_loading_peaks_near_a_ranks_shards_and_one_tensor(two_ranks, tmp_path):
     assert max(two_ranks(peak_while_loading, tmp_path / "model.safetensors")) <= sum(sizes) / 2 + max(sizes)
 
 
+def test_plan_needs_no_weights_and_no_machine_to_hold_them():
+    with snugfit.LazyInitContext():
+        model = models.mlp(*[1 << 17] * 4)
+    state = 4 * sum(parameter.nbytes for parameter in model.parameters())
+    plans, x = [], torch.ones(2, 1 << 17)
+    assert meter.rise(lambda: plans.append(snugfit.plan(model, (x,), memory="2TiB", forward=total))) < 1 << 20
+    assert state < plans[0].peak_memory <= 2 << 40
+    with pytest.raises(snugfit.BudgetError):
+        snugfit.plan(model, (x,), memory=state, forward=total)
+    assert all(map(lazy.is_lazy, model.parameters()))
+
+
 def test_a_refusal_builds_nothing():
     with snugfit.LazyInitContext():
         model = nn.Linear(1 << 19, 1 << 19)  # a terabyte

@@ -43,8 +43,9 @@ class Judge:
     """
 
     resident: Resident
-    quick: Workspace  # measures library kernels
-    exact: Workspace  # compiles the segments too
+    accounts: Sequence[
+        Workspace
+    ]  # after the guesses: one that runs library kernels, and one that compiles segments too
     worst_of_ranks: Callable[[int], int]
 
     def choose(self, budget: int, frontier: Frontier) -> Choices:
@@ -66,7 +67,7 @@ class Judge:
 
     def _weigh(self, candidate: Candidate, budget: int, accumulating: bool, to_the_end: bool = False) -> Choice:
         schedule, costs, needs = candidate.schedule(), candidate.scheduler.costs, candidate.peak
-        for workspace in (None, self.quick, self.exact):
+        for workspace in (None, *self.accounts):
             timeline = simulate(schedule, costs, self.resident, workspace)
             peak = self.worst_of_ranks(timeline.peak(accumulating))
             needs = max(needs, peak)
