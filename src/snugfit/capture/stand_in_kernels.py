@@ -52,7 +52,14 @@ def _convolution(op: Any, *args: Any) -> Any:
         return op(*args)
 
 
+def _efficient_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """The real kernel leaves its seed and offset on the CPU, and its backward would crash on ones that were not."""
+    output, logsumexp, *seeds = aten._scaled_dot_product_efficient_attention.default(*args, **kwargs)
+    return output, logsumexp, *(torch.empty((), dtype=seed.dtype, device="cpu") for seed in seeds)
+
+
 FAKE_KERNELS: dict[Any, Callable[..., Any]] = {
     aten._grouped_mm.default: _grouped_mm,
+    aten._scaled_dot_product_efficient_attention.default: _efficient_attention,
     **{op: functools.partial(_convolution, op) for op in (aten.convolution.default, aten.convolution_backward.default)},
 }

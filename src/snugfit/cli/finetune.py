@@ -29,7 +29,8 @@ def finetune(job: Job) -> None:
             config, tokenizer = load_config(job.model, job.seq), load_tokenizer(job.model)
             rows = text.read_rows(job.text or builtin.TEXT, tokenizer, job.seq, wanted)
             _check_vocabulary(int(rows.max()), config.get_text_config().vocab_size)
-            model = load_model(job.model, config, place.device)
+            with snugfit.LazyInitContext():  # so that a rank reads only its shards, and only once a plan fits
+                model = load_model(job.model, config, place.device)
             if job.save and place.rank == 0:
                 saving.check_folder(job.save, model)
         _introduce(job, place, model.num_parameters(), rows.numel(), passes=wanted / len(rows))

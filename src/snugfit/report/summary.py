@@ -61,7 +61,8 @@ def refusal(smallest: Choice, budget: int, asked: int | None, has_forward: bool)
         f"the step needs {format_bytes(smallest.needs)} ({smallest.needs:,} bytes), more than the {given}.",
         f"At the peak of the smallest plan: {_breakdown(smallest)}.",
     ]
-    if largest := sorted(_values_at_peak(smallest), key=smallest.costs.bytes, reverse=True)[:_LARGEST_SHOWN]:
+    notable = [value for value in _values_at_peak(smallest) if smallest.costs.bytes(value) > smallest.peak / 1000]
+    if largest := sorted(notable, key=smallest.costs.bytes, reverse=True)[:_LARGEST_SHOWN]:
         lines += ["Its largest activations:", *(f"  {_describe(value, smallest)}" for value in largest)]
     timeline = smallest.timeline
     if timeline.returned > 0.1 * (smallest.peak - timeline.resident.always - timeline.resident.gradients):
@@ -104,10 +105,10 @@ def _recomputation(choice: Choice) -> str:
     ops = choice.schedule.recomputed
     if not ops:
         return "nothing"
-    kernels = sum(step.backward and not step.fused and step.ops[0] in ops for step in choice.schedule.steps)
+    kernels = len(ops & {step.ops[0] for step in choice.schedule.steps if step.backward and not step.fused})
     forward = sum(not is_backward(op) for step in choice.schedule.steps if not step.backward for op in step.ops)
-    fused = f", {len(ops) - kernels} of them inside fused segments" if kernels < len(ops) else ""
-    return f"{len(ops)} of forward's {forward} ops{fused}"
+    where = f"{kernels} as kernels of their own" if kernels else "all inside fused segments"
+    return f"{len(ops)} of forward's {forward} ops" + (f", {where}" if kernels < len(ops) else "")
 
 
 def _describe(value: fx.Node, choice: Choice) -> str:
