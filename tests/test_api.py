@@ -29,6 +29,12 @@ def test_the_result_is_the_model_under_the_same_names():
     assert model.train() and step.training
 
 
+def test_copying_the_result_says_what_to_copy_instead():
+    model, x = small()
+    with pytest.raises(TypeError, match="state_dict"):
+        copy.deepcopy(snugfit.compile(model, (x,), backend="eager"))
+
+
 def test_the_plan_describes_itself():
     model, x = small()
     plan = snugfit.compile(model, (x,), memory="1 MiB", backend="eager").plan

@@ -178,6 +178,19 @@ def test_a_larger_batch_gets_a_plan_or_a_refusal():
     assert len(step.plans) == 2
 
 
+@pytest.mark.parametrize(
+    ("layer", "largest", "smaller"),
+    [(nn.Conv1d(32, 32, 9), (1, 32, 700), (1, 32, 600)), (nn.Conv2d(32, 32, 3), (2, 32, 24, 24), (1, 32, 24, 24))],
+)
+def test_a_smaller_convolution_fits_though_its_kernel_needs_more(layer, largest, smaller):
+    step = oracle.compile_tight(
+        layer, (), {"x": torch.randn(largest)}, forward=lambda m, x: m(x).sum(), backend="eager"
+    )
+    batch = {"x": torch.randn(smaller)}
+    step(**batch)
+    assert oracle.measured_peak(step, ADAMW, batch, micro_batches=2) <= step.plan.peak_memory
+
+
 def test_a_weight_frozen_later_still_counts_its_optimizer_state():
     model, x = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 2)), torch.randn(2, 256)
     step = snugfit.compile(model, (x,), backend="eager")

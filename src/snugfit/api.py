@@ -32,7 +32,7 @@ from snugfit.runtime.routine import load
 from snugfit.search.choice import Judge
 from snugfit.search.chunking import chunked
 from snugfit.search.frontier import find_frontier
-from snugfit.search.rewrites import add_embedding_gradients_in_place, tune_products
+from snugfit.search.rewrites import add_embedding_gradients_in_place, enforce_layouts, tune_products
 from snugfit.search.scheduling import Scheduler
 from snugfit.search.sharding import sharded
 
@@ -163,8 +163,10 @@ class _Pipeline:
 
         add_embedding_gradients_in_place(step)
         variants = [variant for variant in (step, chunked(step)) if variant]
-        for variant in variants if fusing else ():
-            tune_products(variant.graph, variant.sizes)
+        for variant in variants:
+            enforce_layouts(variant.graph, variant.sizes)
+            if fusing:
+                tune_products(variant.graph, variant.sizes)
         frontier = find_frontier([Scheduler(variant.graph, costs, fusing) for variant in variants], resident)
 
         workspaces = Workspaces(device, parameters.values(), given.usable)

@@ -52,7 +52,9 @@ def check_model(model: nn.Module) -> None:
     if lazy.is_lazy(torch.ones(1)):
         raise ValueError("compile builds the model's weights, so call it after the LazyInitContext and not inside")
     for name, parameter in model.named_parameters():
-        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"{name} has no values yet. Call the model once, so that its nn.Lazy layers take shape")
+        if parameter.is_meta:
             raise ValueError(f"{name} has no values yet. Build the model in a LazyInitContext, in place of on meta")
 
 

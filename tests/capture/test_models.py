@@ -7,6 +7,7 @@ import dataclasses
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import snugfit
 from tests.support import models, oracle
@@ -55,7 +56,9 @@ def test_any_structure_goes_in_and_comes_out():
         }
 
     model = nn.Linear(4, 2)
-    step = snugfit.compile(model, (Box([torch.ones(5, 4)] * 2, "a"), {"by": 2}), forward=forward, backend="eager")
+    step = snugfit.compile(
+        model, (Box([torch.ones(5, 4), torch.ones(5, 4)], "a"), {"by": 2}), forward=forward, backend="eager"
+    )
     box = Box([torch.randn(3, 4), torch.randn(3, 4)], "a")
     ours, theirs = step(box, {"by": 2}), forward(model, box, {"by": 2})
     assert (ours["no"], ours["pair"].rows, ours["pair"].box.note, len(step.plans)) == (None, (3, 4), "a", 1)
@@ -109,7 +112,7 @@ def test_a_mask_becomes_is_causal_only_if_it_is(name):
     def forward(model, x):
         positions, x = torch.arange(x.shape[2]), model(x)
         mask = make_mask(positions[None, None, :, None], positions[None, None, None, :])
-        return nn.functional.scaled_dot_product_attention(x, x.sin(), x.cos(), mask).square().sum()
+        return F.scaled_dot_product_attention(x, x.sin(), x.cos(), mask).square().sum()
 
     step = check(nn.Linear(4, 4), forward, torch.randn(2, 3, 7, 4))
     assert ("aten.where" not in step.plan.code) == is_causal
@@ -144,6 +147,60 @@ def test_buffers_are_written_back_however_they_change():
             return y + self.sliced + self.by_data
 
     check(Tracking(), lambda model, x: model(x).square().sum(), torch.randn(3, 4))
+
+
+def test_assigning_to_data_changes_values_and_keeps_history():
+    def forward(model, x):
+        model.weight.data = model.weight.data.clamp(-0.3, 0.3)
+        hidden = model(x)
+        hidden.data = hidden.data.sign()
+        model.average.data = 0.9 * model.average.data + hidden.mean(0).data
+        return (hidden * x + model.average).square().sum()
+
+    model = nn.Linear(4, 4)
+    model.register_buffer("average", torch.ones(4))
+    check(model, forward, torch.randn(9, 4))
+
+
+TRANSPOSED = {
+    "batch norm": lambda x: F.dropout(F.batch_norm(x, None, None, training=True)),
+    "batch norm, flattened": lambda x: F.batch_norm(x, None, None, training=True).view(len(x), -1).view(x.shape),
+    "layer norm": lambda x: F.layer_norm(x, (5,)),
+    "log softmax": lambda x: x.log_softmax(1),
+    "huber": lambda x: F.huber_loss(x, torch.ones(x.shape), reduction="none"),
+    **{function.__name__: function for function in (F.logsigmoid, F.elu, F.softplus, F.hardswish)},
+}
+
+
+@pytest.mark.parametrize("name", TRANSPOSED)
+def test_a_kernel_may_lay_its_result_out_as_it_likes(name):
+    def forward(model, x):
+        return model[2](TRANSPOSED[name](model[0](x).transpose(1, 2)).transpose(1, 2)).square().mean()
+
+    check(models.mlp(4, 6, 2), forward, torch.randn(3, 5, 4))
+
+
+def test_a_tensor_passed_twice_is_one_tensor():
+    def forward(model, x, y):
+        x.mul_(2), y.add_(1)
+        return model(x).sum() * (3 if x is y else 1)
+
+    model, x = nn.Linear(4, 2), torch.randn(3, 8)
+    step = snugfit.compile(model, (x[:, :4], x[:, :4].clone()), forward=forward, backend="eager")
+    for pick in (lambda x: [x[:, :4]] * 2, lambda x: [x[:, :4], x[:, 4:].clone()]):
+        ours, theirs = x.clone(), x.clone()
+        torch.testing.assert_close(step(*pick(ours)), forward(model, *pick(theirs)))
+        assert torch.equal(ours, theirs)
+    with pytest.raises(snugfit.PlanError, match="shares its memory"):
+        step(x[:, :4], x[:, 2:6])
+
+
+def test_distributions_draw_and_score():
+    def forward(model, x):
+        normal = torch.distributions.Normal(model(x), 1.0)
+        return normal.log_prob(x).sum() + normal.rsample().square().sum()
+
+    check(nn.Linear(4, 4), forward, torch.randn(3, 4))
 
 
 def test_spectral_norm_iterates_once_a_step():

@@ -137,7 +137,7 @@ def run(name):
     torch.manual_seed(0)
     model, x = nn.Module(), torch.randn(4, 3, 6, 5, requires_grad=True)
     call = Call.of((x,), {})
-    request = Request(model, lambda _, x: PROGRAMS[name](x), ModelState(model, print), call.form, call.shapes)
+    request = Request(model, lambda _, x: PROGRAMS[name](x), ModelState(model, lambda: None), call.form, call.shapes)
     captured = capture(request, decompositions(on_mesh=False, eager_draws=True))
     sizes, values = captured.step.sizes, {}
     for node in captured.step.graph.nodes:

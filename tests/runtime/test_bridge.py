@@ -84,6 +84,15 @@ def test_changing_what_backward_needs_is_an_error_as_in_eager():
             output.sum().backward()
 
 
+def test_changing_an_output_through_another_is_not_missed():
+    x = torch.randn(3, 4)
+    step, _ = pair(nn.Linear(4, 4), x, forward=lambda model, x: (y := model(x), y[:, :2]))
+    whole, part = step(x)
+    whole.mul_(3)
+    with pytest.raises(RuntimeError, match="an output was changed in place"):
+        part.sum().backward()
+
+
 def test_a_second_backward_and_a_second_derivative_are_refused():
     x = torch.randn(3, 4)
     step, _ = pair(models.mlp(4, 8, 2), x)

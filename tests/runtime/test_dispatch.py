@@ -1,6 +1,7 @@
 """A call never runs a plan that was made for something else."""
 
 import copy
+import functools
 import types
 
 import torch
@@ -101,6 +102,44 @@ def test_the_variables_and_modules_that_forward_reads_from_outside():
         change()
         oracle.assert_same_backward(step, reference, x, forward=forward)
     assert len(step.plans) == 4
+
+
+class Weighted:
+    def __init__(self):
+        self.weights = [1.0]
+
+    def __call__(self, model, x):
+        return self.weights[0] * total(model, x)
+
+
+class Tempered(nn.Linear):
+    temperature = 1.0
+
+    def forward(self, x):
+        return super().forward(x) * GAIN / self.temperature
+
+
+GAIN = 1.0
+
+
+def test_settings_are_followed_wherever_they_are_kept(monkeypatch):
+    config, options, loss = types.SimpleNamespace(loss={"weight": 1.0}), {"shift": 0.0}, Weighted()
+
+    def forward(model, x, options):
+        return config.loss["weight"] * loss(model, x + options["shift"])
+
+    forward, x = functools.partial(forward, options=options), torch.randn(3, 4)
+    step, reference = pair(Tempered(4, 2), x, forward)
+    for change in (
+        lambda: config.loss.update(weight=2.0),
+        lambda: options.update(shift=1.0),
+        lambda: loss.weights.insert(0, 3.0),
+        lambda: monkeypatch.setattr(Tempered, "temperature", 4.0),
+        lambda: monkeypatch.setitem(globals(), "GAIN", 5.0),
+        lambda: [setattr(model, "temperature", 6.0) for model in (step, reference)],
+    ):
+        change()
+        oracle.assert_same_backward(step, reference, x, forward=forward)
 
 
 def test_state_that_forward_does_not_read_costs_no_plan():

@@ -105,6 +105,11 @@ def one_dnn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor 
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")  # type: ignore[no-any-return]
 
 
+def distributions_unvalidated() -> Any:
+    """A context in which distributions do not check their arguments' values. Only setting that default is public."""
+    return mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
+
+
 def registries(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """The live dicts of a module's parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from snugfit.capture.structure import Structure, flatten
-from snugfit.graph.spec import dense_strides, dim_order
+from snugfit.graph.spec import dense, dim_order
 
 BatchDims: TypeAlias = Mapping[int | str, int | None]
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
@@ -22,6 +22,7 @@ class InputForm(NamedTuple):
     requires_grad: bool
     order: tuple[int, ...]
     dense: bool  # if not, the step works on a copy
+    same_as: int  # the first input that is this very tensor, which may be itself
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,14 @@ class Call:
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
         grad_enabled = torch.is_grad_enabled()
         arguments, inputs, tensors = [], [], []
+        firsts: dict[int, int] = {}
         given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         for key, value in given:
             leaves, structure = flatten(value)
             arguments.append((key, len(leaves), structure))
-            inputs += [_form_of(key, leaf, grad_enabled) for leaf in leaves]
-            tensors += leaves
+            for leaf in leaves:
+                inputs.append(_form_of(key, leaf, grad_enabled, firsts.setdefault(id(leaf), len(tensors))))
+                tensors.append(leaf)
         autocast = tuple(
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
             for device in ("cpu", "cuda")
@@ -70,11 +73,8 @@ class Call:
         return tuple(tuple(tensor.shape) for tensor in self.tensors)
 
     def dense_tensors(self, captured: CallForm) -> list[torch.Tensor]:
-        """The tensors as a graph captured for that form expects them: in its order of dims, and without gaps."""
-        return [
-            tensor if form.dense and form.order == expected.order else _empty_like(tensor, expected).copy_(tensor)
-            for tensor, form, expected in zip(self.tensors, self.form.inputs, captured.inputs, strict=True)
-        ]
+        """The tensors as a graph captured for that form expects them."""
+        return [dense(tensor, form.order) for tensor, form in zip(self.tensors, captured.inputs, strict=True)]
 
 
 def batch_dim_of(form: InputForm, batch_dims: BatchDims) -> int | None:
@@ -88,15 +88,13 @@ def batch_dim_of(form: InputForm, batch_dims: BatchDims) -> int | None:
     return dim % ndim
 
 
-def _form_of(argument: int | str, tensor: torch.Tensor, grad_enabled: bool) -> InputForm:
+def _form_of(argument: int | str, tensor: torch.Tensor, grad_enabled: bool, same_as: int) -> InputForm:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"input {argument!r} must be a plain dense tensor, not a sparse, nested or subclassed one")
-    order, dense = tuple(range(tensor.ndim)), True
+    order, is_dense = tuple(range(tensor.ndim)), True
     if not tensor.is_contiguous():
         order = dim_order(tensor.shape, tensor.stride())
-        dense = tensor.permute(order).is_contiguous()
-    return InputForm(argument, tensor.dtype, tensor.device, grad_enabled and tensor.requires_grad, order, dense)
-
-
-def _empty_like(tensor: torch.Tensor, form: InputForm) -> torch.Tensor:
-    return tensor.new_empty_strided(tensor.shape, dense_strides(tensor.shape, form.order))
+        is_dense = tensor.permute(order).is_contiguous()
+    return InputForm(
+        argument, tensor.dtype, tensor.device, grad_enabled and tensor.requires_grad, order, is_dense, same_as
+    )

@@ -1,52 +1,78 @@
-"""The variables that a function reads from outside itself, such as a loss weight that the training loop anneals."""
+"""The variables that a step's code reads from outside itself, such as a loss weight that the training loop anneals."""
 
-import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+_DEPTH, _LENGTH = 3, 64
 
 
 class OuterVariables:
     """Iterates over their present values.
 
-    They are its closure's variables and its globals, and of each of those the attributes and keys that its code names,
-    as in `args.weight` or `config["weight"]`. The same goes for the functions of its own module that it calls.
+    They are found from the code: its closure's variables and its globals, and within those the attributes and keys that
+    it names, as in `config.loss["weight"]`. Functions of its own module that it calls are followed too.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, forward: Callable[..., Any], modules: Iterable[nn.Module]) -> None:
         self._getters: dict[str, Callable[[], Any]] = {}
-        self._seen: set[types.FunctionType] = set()
-        self._add_function(function)
+        self._seen: set[tuple[Any, int]] = set()
+        self._add_callable(forward, "forward")
+        for cls in dict.fromkeys(map(type, modules)):
+            if not cls.__module__.startswith("torch."):
+                # A setting may sit on the class, where no instance's snapshot sees it.
+                settings = (word for word in self._add_callable(cls.forward, cls.__name__) if _is_setting(cls, word))
+                self._getters |= {f"{cls.__name__}.{word}": functools.partial(getattr, cls, word) for word in settings}
         self.names = list(self._getters)
 
     def __iter__(self) -> Iterator[Any]:
         return map(_value_or_none, self._getters.values())
 
-    def _add_function(self, outer: Callable[..., Any]) -> None:
-        function = inspect.unwrap(outer.func if isinstance(outer, functools.partial) else outer)
-        owner, function = getattr(function, "__self__", None), getattr(function, "__func__", function)
-        if not isinstance(function, types.FunctionType) or function in self._seen:
-            return
-        self._seen.add(function)
+    def _add_callable(self, outer: Any, label: str) -> list[str]:
+        """Returns the names and strings in its code."""
+        given: dict[str, Any] = {}
+        if isinstance(outer, functools.partial):
+            outer, given = outer.func, {"args": outer.args, **outer.keywords}
+        if not inspect.isroutine(outer) and not isinstance(outer, nn.Module):
+            outer = outer.__call__
+        function = inspect.unwrap(getattr(outer, "__func__", outer))
+        owner = getattr(outer, "__self__", None)
+        if not isinstance(function, types.FunctionType) or (function, id(owner)) in self._seen:
+            return []
+        self._seen.add((function, id(owner)))
         words, scope = _words(function.__code__), function.__globals__
+        given |= {"self": owner, "defaults": function.__defaults__}
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        getters: dict[str, Callable[[], Any]] = {"self": lambda: owner}
+        getters = {name: functools.partial(given.get, name) for name, value in given.items() if value is not None}
         getters |= {name: functools.partial(scope.get, name) for name in words if name in scope}
         getters |= {name: functools.partial(getattr, cell, "cell_contents") for name, cell in cells}
         for name, getter in getters.items():
-            label, value = f"{name} in {function.__qualname__}", _value_or_none(getter)
-            self._getters[label] = getter
-            if isinstance(value, types.FunctionType) and value.__globals__ is scope:
-                self._add_function(value)
-            elif not isinstance(value, types.ModuleType | nn.Module | type):
-                entries = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-                self._getters |= {
-                    f"{word} of {label}": functools.partial(entries.get, word) for word in words if word in entries
-                }
+            self._add_value(f"{label}: {name}", getter, words, scope, _DEPTH)
+        return words
+
+    def _add_value(self, label: str, getter: Callable[[], Any], words: list[str], scope: Any, depth: int) -> None:
+        value = _value_or_none(getter)
+        if isinstance(value, types.ModuleType | type):
+            return
+        self._getters[label] = getter
+        if not depth or isinstance(value, nn.Module | Tensor):
+            return
+        if callable(value) and (
+            isinstance(value, functools.partial) or getattr(value, "__module__", None) == scope.get("__name__")
+        ):
+            self._add_callable(value, label)
+        if isinstance(value, list | tuple) and len(value) <= _LENGTH:
+            self._getters[f"{label} length"] = value.__len__
+            inner = {str(index): functools.partial(value.__getitem__, index) for index in range(len(value))}
+        else:
+            entries = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            inner = {word: functools.partial(entries.get, word) for word in words if word in entries}
+        for name, inner_getter in inner.items():
+            self._add_value(f"{label}.{name}", inner_getter, words, scope, depth - 1)
 
 
 def _words(code: types.CodeType) -> list[str]:
@@ -55,7 +81,12 @@ def _words(code: types.CodeType) -> list[str]:
     return [*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str)), *inner]
 
 
+def _is_setting(cls: type, name: str) -> bool:
+    return isinstance(inspect.getattr_static(cls, name, None), int | float | str)
+
+
 def _value_or_none(getter: Callable[[], Any]) -> Any:
-    with contextlib.suppress(ValueError):  # a closure's variable that has no value yet
+    try:
         return getter()
-    return None
+    except (ValueError, IndexError):  # a closure's variable that has no value yet, or a list that has shrunk
+        return None

@@ -19,7 +19,7 @@ class _CopiedOrigin:
     def __init__(self) -> None:
         self.meta: dict[str, Any] = {}
 
-    def consult_policy(self, op: Any, args: Any, kwargs: Any) -> None:
+    def note_call(self, op: Any, args: Any, kwargs: Any) -> None:
         pass
 
     def current(self) -> dict[str, Any]:

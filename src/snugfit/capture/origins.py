@@ -18,6 +18,8 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext, noop_context_fn
 
 from snugfit import _torch
+from snugfit.capture.side_effects import CAPTURE_SEED
+from snugfit.errors import CaptureError
 
 _LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
 
@@ -54,8 +56,13 @@ class Origins:
         self._forward: list[dict[str, Any]] = []
         self.in_backward = False
 
-    def consult_policy(self, op: Any, args: Any, kwargs: Any) -> None:
-        """Called for each op as the model calls it. The answer holds for all the ops that it is recorded as."""
+    def note_call(self, op: Any, args: Any, kwargs: Any) -> None:
+        """Called for each op as the model calls it. Its policy holds for all the ops that it is recorded as."""
+        if torch.Tag.nondeterministic_seeded in op.tags and torch.default_generator.initial_seed() != CAPTURE_SEED:
+            raise CaptureError(
+                f"{user_line()}: this draw follows a seed that was set inside forward, which a compiled step cannot "
+                "repeat. Seed before the call, or keep the numbers in a buffer"
+            )
         answer = (
             self._policy(SelectiveCheckpointContext(is_recompute=False), op, *args, **kwargs)
             if self._policy and not self.in_backward

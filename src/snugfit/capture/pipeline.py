@@ -104,7 +104,9 @@ def _on_stand_ins(
         fakes = _fake_state(request)
         for index, (form, shape) in enumerate(zip(request.form.inputs, shapes, strict=True)):
             name = form.argument if isinstance(form.argument, str) else f"input_{form.argument}"
-            fakes[Slot("input", index, name)] = _fake_input(form, shape)
+            dims = request.batch_dims
+            if form.same_as == index or (dims and dims[index] != dims[form.same_as]):
+                fakes[Slot("input", index, name)] = _fake_input(form, shape)
         with _torch.enable_python_dispatcher():
             yield Subject(request.model, request.forward, request.state, request.form, fakes, with_backward)
 
@@ -116,7 +118,7 @@ def _failures_explained() -> Iterator[None]:
     except _NEEDS_VALUES as error:
         raise CaptureError(
             f"{user_line(error)}: this line needs the values in a tensor ({error.func.name()}), to choose a branch "
-            "or a size. A compiled step is planned before any values exist: use torch.where or a mask instead"
+            "or a size. A compiled step is planned before any values exist: use torch.where or a mask, or compute this outside it"
         ) from None
     except RuntimeError as error:
         raise CaptureError(f"{user_line(error)}: the model failed on tensors without values: {error}") from error

@@ -21,7 +21,7 @@ _SILENT = (aten._assert_tensor_metadata.default,)
 
 
 class OriginSource(Protocol):
-    def consult_policy(self, op: OpOverload, args: Any, kwargs: Any) -> None: ...
+    def note_call(self, op: OpOverload, args: Any, kwargs: Any) -> None: ...
 
     def current(self) -> dict[str, Any]: ...
 
@@ -53,6 +53,10 @@ class Recorder(TorchDispatchMode):
             raise CaptureError(f"{user_line()}: this tensor was made where snugfit could not see how")
         return self._nodes[id(value)]
 
+    def rebind(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        """Later uses of `tensor` read `value`."""
+        self._nodes[id(tensor)] = self.node_of(value)
+
     def faked(self, value: Any) -> Any:
         """A stand-in for a real tensor that is neither a weight nor an input. It is read afresh on each call."""
         if not isinstance(value, torch.Tensor) or isinstance(value, FakeTensor):
@@ -83,7 +87,7 @@ class Recorder(TorchDispatchMode):
         if self._inside_whole_call or op.namespace in _SILENT_NAMESPACES or op in _SILENT:
             return op(*args, **kwargs)
         if not self._decomposing:
-            self._origins.consult_policy(op, args, kwargs)
+            self._origins.note_call(op, args, kwargs)
         if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             return self._literal(args[0])
         _refuse_unfaithful(op, kwargs)

@@ -10,6 +10,7 @@ import torch
 from torch import fx, nn
 
 from snugfit import _torch
+from snugfit.capture.assignments import DataAssignments
 from snugfit.capture.call import CallForm
 from snugfit.capture.causal import CausalAttention
 from snugfit.capture.decompositions import Table
@@ -56,10 +57,12 @@ def record(subject: Subject, decompositions: Table) -> Recording:
         if changed:
             # Setting something up on first use is harmless if a second call runs the same ops and changes nothing.
             again, still_changing = _record_once(subject, decompositions)
-            if still_changing or _outline(again.graph) != _outline(recording.graph):
+            moves_generator = any(name.endswith("state()") for name in changed)
+            if moves_generator or still_changing or _outline(again.graph) != _outline(recording.graph):
                 raise CaptureError(
                     f"{_where(subject)}: forward changes the Python value {(still_changing or changed)[0]}, which a "
-                    "compiled step cannot repeat. Keep changing state in a buffer, and return what the caller needs"
+                    "compiled step cannot repeat. Keep changing state in a buffer, return what the caller needs, and "
+                    "take weight_norm and spectral_norm from torch.nn.utils.parametrizations"
                 )
     return recording
 
@@ -85,8 +88,13 @@ def _record_once(subject: Subject, decompositions: Table) -> tuple[Recording, li
         origins.following(),
         attributes_read() as reads,
     ):
-        with CausalAttention(recorder), contextlib.nullcontext() if subject.with_backward else kept_whole(recorder):
-            output = _forward(subject, [fake for slot, fake in fakes.items() if slot.kind == "input"])
+        assignments = DataAssignments(recorder, allowed=subject.with_backward)
+        whole_calls = contextlib.nullcontext() if subject.with_backward else kept_whole(recorder)
+        inputs = {slot.index: fake for slot, fake in fakes.items() if slot.kind == "input"}
+        with CausalAttention(recorder), assignments, whole_calls:
+            output = _forward(
+                subject, [inputs.get(i, inputs[each.same_as]) for i, each in enumerate(subject.form.inputs)]
+            )
         leaves, structure = flatten(output)
         outputs = [recorder.node_of(recorder.faked(leaf)) for leaf in leaves]
         _refuse_unregistered_weights(leaves, recorder)
@@ -94,7 +102,7 @@ def _record_once(subject: Subject, decompositions: Table) -> tuple[Recording, li
         gradients = _backward(leaves, fakes, recorder) if subject.with_backward else {}
         origins.in_backward = False
         with torch.no_grad():
-            for old, new in [(old, new.clone()) for old, new in rebound_buffers()]:
+            for old, new in [(old, new.clone()) for old, new in (*assignments.write_backs(), *rebound_buffers())]:
                 old.copy_(new)
     after = state.describe_now(stand_ins) | generator_states()
     changed = [".".join(place) for place in after | before if after.get(place) != before.get(place)]

@@ -14,6 +14,9 @@ from snugfit import _torch
 from snugfit.capture.state import ModelState, Place
 from snugfit.errors import CaptureError
 
+# Torch's seed while a model is captured. No program would choose it, so any seeding by the model shows.
+CAPTURE_SEED = 0x5EED_0F_CA97_0BE
+
 
 def generator_states() -> dict[Place, Hashable]:
     with _torch.modes_off():
@@ -32,6 +35,7 @@ def undone(state: ModelState) -> Iterator[None]:
     with _torch.modes_off():
         python_random, numpy_random, torch_random = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
+        torch.default_generator.manual_seed(CAPTURE_SEED)
         yield
     finally:
         torch.clear_autocast_cache()

@@ -25,6 +25,7 @@ def traceable_paths(model: nn.Module) -> Iterator[None]:
         # nn.TransformerEncoder would build nested tensors from the padding mask.
         mha.set_fastpath_enabled(False)
         stack.callback(mha.set_fastpath_enabled, fast_path)
+        stack.enter_context(_torch.distributions_unvalidated())
         # oneDNN's recurrent layers return a workspace whose size only the real kernel knows.
         for module in model.modules():
             if isinstance(module, nn.RNNBase):
@@ -52,14 +53,27 @@ def _convolution(op: Any, *args: Any) -> Any:
         return op(*args)
 
 
+def _batch_norm(op: Any, x: Tensor, *args: Any) -> Any:
+    """On a CPU the result is contiguous unless the input is channels-last, where the fake one keeps any layout."""
+    is_channels_last = x.ndim > 3 and x.movedim(1, -1).is_contiguous()
+    return op(x.contiguous() if x.is_cpu and not is_channels_last else x, *args)
+
+
 def _efficient_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     """The real kernel leaves its seed and offset on the CPU, and its backward would crash on ones that were not."""
     output, logsumexp, *seeds = aten._scaled_dot_product_efficient_attention.default(*args, **kwargs)
     return output, logsumexp, *(torch.empty((), dtype=seed.dtype, device="cpu") for seed in seeds)
 
 
+_BATCH_NORMS = (
+    aten._native_batch_norm_legit.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit_no_training.default,
+)
 FAKE_KERNELS: dict[Any, Callable[..., Any]] = {
     aten._grouped_mm.default: _grouped_mm,
     aten._scaled_dot_product_efficient_attention.default: _efficient_attention,
+    **{op: functools.partial(_batch_norm, op) for op in _BATCH_NORMS},
     **{op: functools.partial(_convolution, op) for op in (aten.convolution.default, aten.convolution_backward.default)},
 }

@@ -1,4 +1,4 @@
-"""The Python state that a graph freezes: modules' modes, attributes and hooks, and the variables of `forward=`."""
+"""The Python state that a graph freezes: modules' modes, attributes and hooks, and the variables that code reads."""
 
 import contextlib
 import enum
@@ -40,7 +40,7 @@ class ModelState:
         # These are looked up afresh on each call, so what matters is their place and not their identity.
         self._names: dict[int, Any] = {id(module): (path, type(module)) for module, path in self.paths.items()}
         self._names |= {id(tensor): name for name, tensor in chain(self.parameters.items(), self.buffers.items())}
-        self._outer = OuterVariables(forward)
+        self._outer = OuterVariables(forward, self.paths)
 
         reader = _Reader(self._names)
         self.description = self._describe(reader)

@@ -42,7 +42,7 @@ class Kernel:
 
         # Inductor lays out a segment's inner tensors as it likes, so a view there may need to be a copy.
         printer = Printer(variable, device, "reshape" if step.fused else "view")
-        body = [printer.assignment(op, step.in_place) for op in step.ops]
+        body = list(map(printer.assignment, step.ops)) if step.fused else printer.statements(step.ops[0], step.in_place)
         body.append(f"return {unpacked([variable(value) for value in step.writes])}")
         inputs, outputs = tuple(map(spec, step.reads)), tuple(map(spec, step.writes))
         in_specs = names_in(*(size for tensor in inputs + outputs for size in tensor.shape + tensor.stride))

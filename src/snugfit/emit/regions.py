@@ -33,12 +33,19 @@ class Boundary:
 
     def inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
         call = Call.of(*canonical(self.signature, args, kwargs))
-        if call.form.arguments != self.form.arguments or call.shapes != self.shapes:
+        are_shared = all(
+            call.tensors[each.same_as] is tensor for each, tensor in zip(self.form.inputs, call.tensors, strict=False)
+        )
+        if call.form.arguments != self.form.arguments or call.shapes != self.shapes or not are_shared:
             raise ValueError(
                 f"a traced module takes calls like its example, with tensors of shapes {self.shapes} and the same "
-                f"other values, and this one has shapes {call.shapes}. Trace again for it"
+                f"other values and repeated tensors, and this one has shapes {call.shapes}. Trace again for it"
             )
-        return tuple(call.dense_tensors(self.form))
+        return tuple(
+            tensor
+            for index, tensor in enumerate(call.dense_tensors(self.form))
+            if self.form.inputs[index].same_as == index
+        )
 
     def __deepcopy__(self, _memo: Any) -> "Boundary":
         return self

@@ -15,9 +15,10 @@ from snugfit._torch import OpOverload
 from snugfit.emit import products
 from snugfit.graph import sizes
 from snugfit.graph.nodes import IN_PLACE, Primitive, aten, family, first, is_view, results
+from snugfit.graph.spec import dense
 
 # What generated code may refer to without defining it.
-GLOBALS = {"aten": aten, "math": math, "products": products, "torch": torch}
+GLOBALS = {"aten": aten, "dense": dense, "math": math, "products": products, "torch": torch}
 
 _VIEW_METHODS: dict[Any, str] = {
     aten.t.default: "t",
@@ -78,6 +79,15 @@ class Printer:
         callee = self.callee(IN_PLACE[op.target] if in_place else op.target)
         call = self.call(f"products.{family(op).__name__}" if op.meta.get("tuned") else callee, op.args, op.kwargs)
         return call if op.meta["spec"] is None else f"{self.targets(op)} = {call}"
+
+    def statements(self, op: fx.Node, in_place: bool = False) -> list[str]:
+        """An op that runs by itself: its assignment, and whatever its results' layouts need."""
+        orders = {} if in_place else op.meta.get("orders", {})
+        names = {index: self._variable(value) for index, value in enumerate(results(op)) if value and index in orders}
+        return [
+            self.assignment(op, in_place),
+            *(f"{name} = dense({name}, {list(orders[i])})" for i, name in names.items()),
+        ]
 
     def targets(self, op: fx.Node) -> str:
         names = ["_" if value is None else self._variable(value) for value in results(op)]

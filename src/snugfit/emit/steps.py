@@ -76,9 +76,9 @@ class Scope:
             device = printer.expression(next(filter(None, result_specs(op))).device)
             own_rows = ", own_rows=True" if op.meta.get("own_rows") else ""
             yield f"with draws.at(({self._path(layer)}, {count}), {device}{own_rows}):"
-            yield f"    {printer.assignment(op)}{note}"
+            yield from (f"    {line}{note}" for line in printer.statements(op))
         else:
-            yield printer.assignment(op, step.in_place) + note
+            yield from (line + note for line in printer.statements(op, step.in_place))
         if step.frees:
             yield f"del {self.listed(step.frees)}"
         if step.target is Primitive.HAND_OVER:

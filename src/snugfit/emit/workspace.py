@@ -1,24 +1,29 @@
 """What a step really allocates beside its results, found by running or compiling its kernel."""
 
+import bisect
 import contextlib
 import functools
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 
 import torch
+from torch import fx
 
 from snugfit import _torch
 from snugfit.cost import meter
 from snugfit.cost.kernels import Costs
 from snugfit.emit.inductor import segment
 from snugfit.emit.kernel import Kernel
-from snugfit.graph.nodes import aten, family, has_effect, is_random
+from snugfit.graph.nodes import arguments, aten, family, has_effect, is_random, spec
 from snugfit.graph.schedule import Step
-from snugfit.graph.sizes import Sizes
+from snugfit.graph.sizes import Sizes, evaluate, names_in
 from snugfit.graph.spec import Spec
 from snugfit.lazy import is_lazy
 
 # Results of earlier runs, which hold for the same kernel, sizes and threads.
 _measured: dict[tuple[Kernel, tuple[int, ...], int], int | None] = {}
+
+_SMALL_IMAGE = 20480  # elements in the first four dims, from ATen's `use_mkldnn`
 
 
 class Workspaces:
@@ -39,12 +44,11 @@ class Workspaces:
         if step.fused or not can_run or sum(map(costs.bytes, step.reads + step.writes)) > self._room:
             return costs.workspace(step)
         kernel = self._kernel(step)
-        key = (kernel, tuple(costs.sizes[name] for name in kernel.symbols), torch.get_num_threads())
-        if key not in _measured:
-            _measured[key] = self._trial(step, kernel, costs.sizes)
-        rise = _measured[key]
+        rise, *others = (self._rise(step, kernel, sizes) for sizes in (costs.sizes, *_costlier_sizes(op, costs.sizes)))
+        if rise is None:
+            return costs.workspace(step)
         results = 0 if step.in_place else sum(output.nbytes(costs.sizes) for output in kernel.outputs)
-        return costs.workspace(step) if rise is None else costs.device.allocated(max(rise - results, 0))
+        return costs.device.allocated(max(rise, results, *filter(None, others)) - results)
 
     def exact(self, step: Step, costs: Costs) -> int:
         """Also compiles each distinct segment."""
@@ -54,6 +58,12 @@ class Workspaces:
         if buffers is None:
             return costs.unfused_workspace(step)
         return max(sum(map(costs.device.allocated, buffers)) - sum(map(costs.bytes, step.writes)), 0)
+
+    def _rise(self, step: Step, kernel: Kernel, sizes: Sizes) -> int | None:
+        key = (kernel, tuple(sizes[name] for name in kernel.symbols), torch.get_num_threads())
+        if key not in _measured:
+            _measured[key] = self._trial(step, kernel, sizes)
+        return _measured[key]
 
     def _trial(self, step: Step, kernel: Kernel, sizes: Sizes) -> int | None:
         """How far memory rises in one run on made-up values, or None if the kernel rejects those."""
@@ -80,3 +90,27 @@ class Workspaces:
         if memory is None:
             memory = torch.full([nbytes // tensor.dtype.itemsize], is_float, dtype=tensor.dtype, device=tensor.device)
         return memory.detach().as_strided(*tensor.geometry(sizes))
+
+
+def _costlier_sizes(op: fx.Node, bounds: Sizes) -> Iterator[Sizes]:
+    """Smaller sizes at which a kernel can need more memory than at the upper bounds.
+
+    On a CPU, ATen takes a convolution of one small image, or a 1x1 one of under 16, away from oneDNN and unfolds it.
+    """
+    if family(op) not in (aten.convolution, aten.convolution_backward):
+        return
+    image = spec(arguments(op)["input"])
+    if image.device.type != "cpu":
+        return
+    rows, sides = names_in(image.shape[0]), names_in(*image.shape[1:])
+    yield {**bounds, **{name: min(bounds[name], 15) for name in rows}}
+
+    def one_image(side: int) -> Sizes:
+        return {**bounds, **dict.fromkeys(rows, 1), **{name: min(bounds[name], side) for name in sides}}
+
+    def elements(side: int) -> int:
+        return math.prod(evaluate(size, one_image(side)) for size in image.shape[:4])
+
+    longest = max((bounds[name] for name in sides), default=1)
+    if side := bisect.bisect_right(range(1, longest + 1), _SMALL_IMAGE, key=elements):
+        yield one_image(side)

@@ -12,11 +12,12 @@ holds:
     position    its place in forward. A backward node has the position, module and source of the op it serves
     backward    whether it runs in backward
 
-Passes may also set these flags:
+Passes may also set:
 
     snapshot    it copies a placeholder before that is changed, so it is never moved or repeated
     unfused     it stays out of fused segments, so that it can run in place
     own_rows    on a mesh, its result is this rank's part of the batch
+    orders      the order of dims in memory that generated code must make sure of, for each result by its index
     tuned       a matrix product for which the faster library is chosen
 """
 

@@ -75,3 +75,14 @@ def dense_strides(shape: Sequence[Size], order: Sequence[int]) -> tuple[Size, ..
         strides[dim] = step
         step = step * shape[dim]
     return tuple(strides)
+
+
+def empty_in_order(like: torch.Tensor, shape: Sequence[int], order: Sequence[int]) -> torch.Tensor:
+    return like.new_empty_strided(shape, dense_strides(shape, order))
+
+
+def dense(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """The tensor without gaps and with its dims in that order in memory. It is copied only if it must be."""
+    if tensor.permute(tuple(order)).is_contiguous():
+        return tensor
+    return empty_in_order(tensor, tensor.shape, order).copy_(tensor)

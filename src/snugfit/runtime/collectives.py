@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from snugfit.graph.spec import empty_in_order
 from snugfit.runtime import pieces
 from snugfit.runtime.ranks import Ranks
 
@@ -58,7 +59,7 @@ class Collectives:
         return part.clone(memory_format=torch.contiguous_format)
 
     def all_reduce(self, partial: Tensor, order: list[int]) -> Tensor:
-        total = pieces.empty(partial, partial.shape, order).copy_(partial)
+        total = empty_in_order(partial, partial.shape, order).copy_(partial)
         dist.all_reduce(total.permute(order), group=self._ranks.group)
         return total
 
@@ -72,7 +73,7 @@ class Collectives:
         piece = piece.contiguous()
         received = [piece if rank == ranks.rank else piece.new_empty(shape(count)) for rank, count in enumerate(rows)]
         self._swap([piece] * ranks.size, received)
-        whole = pieces.empty(piece, shape(sum(rows)), order)
+        whole = empty_in_order(piece, shape(sum(rows)), order)
         for part, start, count in zip(received, itertools.accumulate(rows, initial=0), rows, strict=False):
             pieces.put(whole, part, dim, outer, sum(rows), start, count)
         return whole

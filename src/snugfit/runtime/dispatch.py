@@ -10,9 +10,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import nn
 
+from snugfit import _torch
 from snugfit.capture.call import BatchDims, Call
 from snugfit.capture.pipeline import Request
 from snugfit.capture.state import ModelState
+from snugfit.errors import PlanError
 from snugfit.graph.sizes import Sizes
 from snugfit.graph.step import BATCH, FIRST_ROW
 from snugfit.report.plan import Plan
@@ -54,14 +56,20 @@ class Dispatcher:
     def run(self, call: Call) -> Any:
         (program, sizes, rows, accumulating), ranks = self.match(call), self._ranks
         routine = program.accumulating if accumulating else program.fresh
-        tensors = program.tensors(self._state, call.dense_tensors(call.form))
+        _check_changed_inputs(call, routine.changed_inputs)
+        inputs = call.dense_tensors(call.form)
+        tensors = program.tensors(self._state, inputs)
         if ranks:
             sizes = {**sizes, BATCH.name: rows[ranks.rank], FIRST_ROW.name: sum(rows[: ranks.rank])}
             run = Run(routine, tensors, sizes, SeededDraws(ranks.rank, ranks.from_rank_0), Collectives(ranks, rows))
         else:
             run = Run(routine, tensors, sizes, ReplayedDraws(), None)
         self._runs.add(run)
-        return program.capture.structure.filled(run.forward(program.device))
+        outputs = run.forward(program.device)
+        for index in routine.changed_inputs:
+            if inputs[index] is not call.tensors[index]:
+                call.tensors[index].detach().copy_(inputs[index].detach())
+        return program.capture.structure.filled(outputs)
 
     def match(self, call: Call) -> Match:
         if not self._state.is_current():
@@ -107,4 +115,14 @@ class Dispatcher:
                 f"snugfit has made {_MANY_PLANS} plans for this model. Compile it for the largest batch, and pass any "
                 "number that changes from step to step as a tensor",
                 stacklevel=7,
+            )
+
+
+def _check_changed_inputs(call: Call, changed: tuple[int, ...]) -> None:
+    for index in changed:
+        tensor = call.tensors[index]
+        if any(other is not tensor and _torch.storage_id(other) == _torch.storage_id(tensor) for other in call.tensors):
+            raise PlanError(
+                f"forward changes input {call.form.inputs[index].argument!r} in place, and another input shares its "
+                "memory, which a plan cannot follow. Pass a clone"
             )

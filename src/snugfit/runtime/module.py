@@ -17,6 +17,7 @@ class CompiledModule(nn.Module):
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__()
         vars(self).update({name: vars(dispatcher.model)[name] for name in _SHARED}, _dispatcher=dispatcher)
+        del vars(self)["training"]  # so that it is the model's
 
     @property
     def plan(self) -> Plan:
@@ -31,15 +32,6 @@ class CompiledModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._dispatcher.run(Call.of(args, kwargs))
 
-    @property
-    def training(self) -> bool:
-        return original(self).training
-
-    @training.setter
-    def training(self, mode: bool) -> None:
-        if "_dispatcher" in vars(self):  # and not while nn.Module sets its default
-            original(self).training = mode
-
     def train(self, mode: bool = True) -> Self:
         original(self).train(mode)
         return self
@@ -51,10 +43,19 @@ class CompiledModule(nn.Module):
         return original(self).load_state_dict(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """The model's other attributes, such as its `config`, can be read here too."""
+        """The model's other attributes, such as its `config`, can be read and set here too."""
         if name.startswith("__") or "_dispatcher" not in vars(self):
             raise AttributeError(name)
         return getattr(original(self), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or hasattr(type(self), name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(original(self), name, value)
+
+    def __reduce_ex__(self, _protocol: Any) -> Any:
+        raise TypeError("a compiled module cannot be copied or pickled. Use its state_dict(), or the model itself")
 
 
 def original(model: nn.Module) -> nn.Module:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from snugfit.graph.spec import dense_strides
+from snugfit.graph.spec import dense
 
 
 def chunks(extent: int, largest: int) -> Iterator[tuple[int, int]]:
@@ -37,14 +37,6 @@ def drain(tensors: list[Tensor]) -> tuple[Tensor, ...]:
 
 def zeros(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty_strided(shape, stride, dtype=dtype, device=device).zero_()
-
-
-def empty(like: Tensor, shape: Sequence[int], order: list[int]) -> Tensor:
-    return like.new_empty_strided(shape, dense_strides(shape, order))
-
-
-def dense(tensor: Tensor, order: list[int]) -> Tensor:
-    return tensor if tensor.permute(order).is_contiguous() else empty(tensor, tensor.shape, order).copy_(tensor)
 
 
 def _window(tensor: Tensor, dim: int, outer: int, whole: int, start: int, count: int) -> Tensor:

@@ -1,5 +1,6 @@
 """A schedule's generated code, loaded, with what the bridge to autograd must know about it."""
 
+from collections import Counter
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from snugfit.emit.inductor import segment
 from snugfit.emit.kernel import execute
 from snugfit.emit.program import HELPERS, Source
 from snugfit.graph.edit import descendants
-from snugfit.graph.nodes import Primitive, Slot, result_of, slot_of, storage
+from snugfit.graph.nodes import Primitive, Slot, aten, first, result_of, slot_of, storage
 from snugfit.runtime import pieces
 from snugfit.search.choice import Choice, Choices
 
@@ -23,6 +24,7 @@ class Routine:
     reached_by: Mapping[int, frozenset[Slot]]  # for each differentiable output, the gradients that depend on it
     reread_slots: tuple[Slot, ...]  # what backward reads again, and so must not change in between
     reread_outputs: tuple[int, ...]
+    changed_inputs: tuple[int, ...]  # those that it writes to
     waiting: int  # the bytes that it holds between forward and backward
     accumulating_peak: int
     gradient_bytes: int
@@ -48,14 +50,17 @@ def _routine(start: Callable[..., Any], choice: Choice) -> Routine:
         for tangent in pause.users
     }
     reread = {value for step in steps if step.backward for value in step.reads}
+    owners = {index: storage(out) for index, out in enumerate(pause.args) if isinstance(out, fx.Node)}
+    # Autograd does not know that outputs share memory, so it would miss a change to one made through another.
+    reread |= {owner for owner, count in Counter(owners[index] for index in reached_by).items() if count > 1}
+    written = [first(step.ops[0]).meta["slot"] for step in steps if step.target is aten.copy_.default]
     return Routine(
         start,
         stages=tuple(tuple(map(slot_of, stage)) for stage in stages),
         reached_by=reached_by,
         reread_slots=tuple(value.meta["slot"] for value in reread if value.op == "placeholder"),
-        reread_outputs=tuple(
-            i for i, out in enumerate(pause.args) if isinstance(out, fx.Node) and storage(out) in reread
-        ),
+        reread_outputs=tuple(index for index, owner in owners.items() if owner in reread),
+        changed_inputs=tuple(slot.index for slot in written if slot.kind == "input"),
         waiting=timeline.waiting + timeline.resident.inputs,
         accumulating_peak=timeline.peak(accumulating=True),
         gradient_bytes=timeline.resident.gradients,
