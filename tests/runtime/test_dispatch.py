@@ -151,6 +151,21 @@ def test_state_that_forward_does_not_read_costs_no_plan():
     assert len(step.plans) == 1
 
 
+def test_a_loss_kept_under_the_name_that_forward_uses_costs_no_plan(monkeypatch):
+    class Trainer:
+        def forward(self, model, x):
+            output = types.SimpleNamespace(loss=total(model, x))
+            return output.loss
+
+    trainer, x = Trainer(), torch.randn(3, 4)
+    trainer.loss = 0.0
+    monkeypatch.setitem(globals(), "loss", 0.0)
+    step = snugfit.compile(models.mlp(4, 8, 2), (x,), forward=trainer.forward, backend="eager")
+    for _ in range(3):
+        trainer.loss = globals()["loss"] = step(torch.randn(3, 4)).item()
+    assert len(step.plans) == 1
+
+
 def test_a_branch_on_a_size_or_a_flag_gets_a_plan_for_each_side():
     def forward(model, x, negate=False):
         y = model(x) if x.shape[1] > 5 else model(x).tanh()

@@ -51,7 +51,7 @@ class Call:
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
         grad_enabled = torch.is_grad_enabled()
-        arguments, inputs, tensors = [], [], []
+        arguments, inputs, tensors = [], [], list[torch.Tensor]()
         firsts: dict[int, int] = {}
         given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         for key, value in given:

@@ -1,5 +1,6 @@
 """The variables that a step's code reads from outside itself, such as a loss weight that the training loop anneals."""
 
+import dis
 import functools
 import inspect
 import types
@@ -22,7 +23,7 @@ class OuterVariables:
         self._getters: dict[str, Callable[[], Any]] = {}
         self._seen: set[tuple[Any, int]] = set()
         self._add_callable(forward, "forward")
-        for cls in dict.fromkeys(map(type, modules)):
+        for cls in dict.fromkeys(type(module) for module in modules):
             if not cls.__module__.startswith("torch."):
                 # A setting may sit on the class, where no instance's snapshot sees it.
                 settings = (word for word in self._add_callable(cls.forward, cls.__name__) if _is_setting(cls, word))
@@ -33,7 +34,7 @@ class OuterVariables:
         return map(_value_or_none, self._getters.values())
 
     def _add_callable(self, outer: Any, label: str) -> list[str]:
-        """Returns the names and strings in its code."""
+        """Returns the attributes and keys that it reads."""
         given: dict[str, Any] = {}
         if isinstance(outer, functools.partial):
             outer, given = outer.func, {"args": outer.args, **outer.keywords}
@@ -44,11 +45,11 @@ class OuterVariables:
         if not isinstance(function, types.FunctionType) or (function, id(owner)) in self._seen:
             return []
         self._seen.add((function, id(owner)))
-        words, scope = _words(function.__code__), function.__globals__
+        (scoped, words), scope = _mentions(function.__code__), function.__globals__
         given |= {"self": owner, "defaults": function.__defaults__}
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         getters = {name: functools.partial(given.get, name) for name, value in given.items() if value is not None}
-        getters |= {name: functools.partial(scope.get, name) for name in words if name in scope}
+        getters |= {name: functools.partial(scope.get, name) for name in scoped if name in scope}
         getters |= {name: functools.partial(getattr, cell, "cell_contents") for name, cell in cells}
         for name, getter in getters.items():
             self._add_value(f"{label}: {name}", getter, words, scope, _DEPTH)
@@ -75,10 +76,28 @@ class OuterVariables:
             self._add_value(f"{label}.{name}", inner_getter, words, scope, depth - 1)
 
 
-def _words(code: types.CodeType) -> list[str]:
-    """The names and strings in a function's code, with those of the functions defined inside it."""
-    inner = (word for constant in code.co_consts if isinstance(constant, types.CodeType) for word in _words(constant))
-    return [*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str)), *inner]
+@functools.cache
+def _mentions(code: types.CodeType) -> tuple[list[str], list[str]]:
+    """The globals that the code reads, and the attributes and keys.
+
+    Those of a call's result are left out, or `model(x).loss` would seem to read a trainer's own `self.loss`.
+    """
+    scoped: list[str] = []
+    words: list[str] = []
+    results: set[str] = set()
+    on_result = False
+    for instruction in dis.get_instructions(code):
+        name, argument = instruction.opname, instruction.argval
+        if name == "LOAD_GLOBAL":
+            scoped.append(argument)
+        elif name == "STORE_FAST" and on_result:
+            results.add(argument)
+        elif isinstance(argument, types.CodeType):
+            scoped, words = (ours + inner for ours, inner in zip((scoped, words), _mentions(argument), strict=True))
+        elif name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST") and isinstance(argument, str) and not on_result:
+            words.append(argument)
+        on_result = name.startswith("CALL") or (name.startswith("LOAD_FAST") and argument in results)
+    return scoped, words
 
 
 def _is_setting(cls: type, name: str) -> bool:

@@ -118,7 +118,8 @@ def _failures_explained() -> Iterator[None]:
     except _NEEDS_VALUES as error:
         raise CaptureError(
             f"{user_line(error)}: this line needs the values in a tensor ({error.func.name()}), to choose a branch "
-            "or a size. A compiled step is planned before any values exist: use torch.where or a mask, or compute this outside it"
+            "or a size. A compiled step is planned before any values exist: use torch.where or a mask, or compute "
+            "this outside it"
         ) from None
     except RuntimeError as error:
         raise CaptureError(f"{user_line(error)}: the model failed on tensors without values: {error}") from error

@@ -57,7 +57,7 @@ def record(subject: Subject, decompositions: Table) -> Recording:
         if changed:
             # Setting something up on first use is harmless if a second call runs the same ops and changes nothing.
             again, still_changing = _record_once(subject, decompositions)
-            moves_generator = any(name.endswith("state()") for name in changed)
+            moves_generator = any(".".join(place) in changed for place in generator_states())
             if moves_generator or still_changing or _outline(again.graph) != _outline(recording.graph):
                 raise CaptureError(
                     f"{_where(subject)}: forward changes the Python value {(still_changing or changed)[0]}, which a "

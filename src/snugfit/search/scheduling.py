@@ -43,7 +43,8 @@ class Scheduler:
         repeatable = [op for op in decisions.recomputed if decisions.blocks[op] in decisions.repeating]
         recomputer = Recomputer(self.flow, self.costs, decisions.recomputed, repeatable, self.fusable)
         for place, stretch in itertools.groupby(self.flow.ops, lambda op: self._place(op, decisions)):
-            order = list(recomputer.interleaved(stretch, place.region) if place.backward else stretch)
+            ops = list(stretch)
+            order = list(recomputer.interleaved(ops, place.region)) if place.backward else ops
             groups = _batch_hand_overs(fuse(order, self.flow, self.costs, self.fusable), self.costs)
             calls += [(group, place) for group in groups]
 
