@@ -170,11 +170,25 @@ class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, scale):
         ctx.scale = scale
-        return x.clone()
+        return x
 
     @staticmethod
     def backward(ctx, gradient):
         return -ctx.scale * gradient, None
+
+
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x.round()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
 
 
 reverse = Reversed.apply
@@ -189,12 +203,23 @@ def test_custom_backward_no_grad_and_constants_survive():
         def forward(self, x):
             with torch.no_grad():
                 scale = self.layer(x).abs().mean()
-            return reverse(self.layer(x), 0.5) * scale + self.layer(x).detach() * self.table + torch.tensor([1.0] * 4)
+            return (
+                Rounded.apply(reverse(self.layer(x), 0.5)) * scale
+                + self.layer(x).detach() * self.table
+                + torch.tensor([1.0] * 4)
+            )
 
     model, x = Model(), torch.randn(2, 4)
     attributes = set(vars(model))
     assert_runs_alike(snugfit.trace(model, (x,)), model, x)
     assert set(vars(model)) == attributes
+
+
+def test_a_modules_backward_hook_is_refused_too():
+    model = models.mlp(4, 4, 4)
+    model[2].register_full_backward_hook(lambda *_: None)
+    with pytest.raises(snugfit.CaptureError, match="backward hook"):
+        snugfit.trace(model, (torch.randn(2, 4),))
 
 
 def test_a_backward_hook_is_refused_and_not_dropped():

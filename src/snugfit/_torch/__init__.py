@@ -191,17 +191,13 @@ def checkpoint_internals_replaced(
         yield
 
 
-def autograd_functions_intercepted(intercept: Callable[[Any, Callable[..., Any], Any, Any], Any]) -> Any:
-    """A context in which `Function.apply` calls `intercept(function, run, args, kwargs)`.
+def autograd_functions_announced(announce: Callable[[Any, Any], None]) -> Any:
+    """A context in which `Function.apply` first calls `announce(function, ctx)`, as it makes the `ctx`.
 
-    It patches the base class, since users hold references to `apply` itself.
+    `apply` itself cannot be patched: users hold references to it, and since torch 2.14 it is written in C++.
     """
-    base = torch.autograd.function._SingleLevelFunction
-
-    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return intercept(function, super(base, function).apply, args, kwargs)  # type: ignore[misc]
-
-    return mock.patch.object(base, "apply", classmethod(apply))
+    base = torch.autograd.function.BackwardCFunction
+    return mock.patch.object(base, "__init__", lambda ctx: announce(ctx._forward_cls, ctx))
 
 
 def _given_first(function: Callable[..., Any], first: Any) -> Callable[..., Any]:
