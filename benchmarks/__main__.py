@@ -47,6 +47,7 @@ def step_seconds(contender: Contender) -> float:
 def race(workload: Workload, recipe: str, smallest: bool, device: torch.device, mesh: DeviceMesh | None) -> list[str]:
     peer = Contender(workload, device, mesh).as_peer(recipe)
     their_loss = peer.step()
+    peer.step()  # in which DDP rebuilds its buckets
     budget = int(worst_of_ranks(peer.peak()))
     ours = Contender(workload, device, mesh).as_snugfit(1 if smallest else budget)
     our_loss = ours.step()

@@ -37,7 +37,13 @@ def llama(layers: int, width: int, words: int, rows: int, length: int, dtype: to
 
 def gpt2(layers: int, width: int, words: int, rows: int, length: int) -> Workload:
     config = transformers.GPT2Config(
-        vocab_size=words, n_layer=layers, n_embd=width, n_head=width // 64, use_cache=False
+        vocab_size=words,
+        n_layer=layers,
+        n_embd=width,
+        n_head=width // 64,
+        use_cache=False,
+        bos_token_id=0,
+        eos_token_id=0,
     )
     config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = 0.0
     return language_model(config, "GPT2Block", rows, length, torch.float32)
