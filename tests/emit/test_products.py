@@ -9,7 +9,7 @@ from tests.support import oracle
 @pytest.mark.parametrize("rows", [1, 40, 2100])
 @pytest.mark.parametrize("columns", [30, 520])
 def test_every_layout_gives_atens_product(monkeypatch, one_dnn, rows, columns):
-    monkeypatch.setattr(products, "_one_dnn_is_faster", lambda: one_dnn and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(products, "one_dnn_is_faster", lambda: one_dnn and torch.backends.mkldnn.is_available())
 
     def layouts(height, width):
         wide = torch.randn(height, 2 * width)

@@ -37,15 +37,16 @@ def addmm_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 def _suits_one_dnn(left: Tensor, right: Tensor) -> bool:
     is_dense = right.is_contiguous() or right.t().is_contiguous()
-    return is_dense and (left.is_contiguous() or right.shape[1] >= WIDE_PRODUCT) and _one_dnn_is_faster()
+    return is_dense and (left.is_contiguous() or right.shape[1] >= WIDE_PRODUCT) and one_dnn_is_faster()
 
 
 @functools.cache
-def _one_dnn_is_faster() -> bool:
+def one_dnn_is_faster() -> bool:
+    """Timed once, on a product large enough that the cost of a call does not blur the answer."""
     if not torch.backends.mkldnn.is_available():
         return False
-    square = torch.ones(192, 192, dtype=torch.float32, device="cpu")
+    square = torch.ones(384, 384, dtype=torch.float32, device="cpu")
     contenders = (lambda: torch.mm(square, square), lambda: one_dnn_linear(square, square, None))
-    rounds = [[timeit.timeit(contender, number=1) for contender in contenders] for _ in range(30)]
+    rounds = [[timeit.timeit(contender, number=1) for contender in contenders] for _ in range(20)]
     ours, theirs = map(min, zip(*rounds, strict=True))
     return theirs < 0.85 * ours
