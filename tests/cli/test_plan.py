@@ -105,6 +105,16 @@ def test_a_bad_config_is_named(tmp_path, text, named):
     assert named in command("plan", tmp_path / "config.json", "--cluster", "H100").stderr
 
 
+def test_an_output_does_not_replace_an_input_or_another_output(tiny, tmp_path):
+    (tmp_path / "node.json").write_text("measured")
+    for options in (
+        ["--cluster", "cpu", "--out", tiny / "config.json"],
+        ["--cluster", f"2:{tmp_path}/node.json", "--out", tmp_path / "node.json"],
+        ["--cluster", "cpu", "--out", tmp_path / "plan", "--report", tmp_path / "plan"],
+    ):
+        assert "for another purpose" in command("plan", tiny, *options).stderr
+
+
 def test_calibrate_writes_a_cluster_to_plan_for(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("SNUGFIT_CACHE_DIR", str(tmp_path / "cache"))
     assert "GFLOP/s" in command("calibrate", "--out", tmp_path / "here.json").stdout

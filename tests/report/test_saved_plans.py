@@ -1,4 +1,5 @@
 import copy
+import errno
 import json
 import pickle
 from pathlib import Path
@@ -135,11 +136,8 @@ def test_a_bad_file_is_named(saved, change, named):
 def test_a_full_disk_leaves_the_earlier_file(saved):
     before, plan = saved.read_bytes(), snugfit.Plan.load(saved)
 
-    def half_written(path, text, encoding):
-        path.write_bytes(text[:10].encode())
-        raise OSError("No space left on device")
-
-    with mock.patch.object(Path, "write_text", half_written), pytest.raises(OSError, match="No space"):
+    full = OSError(errno.ENOSPC, "No space left on device")
+    with mock.patch("os.fsync", side_effect=full), pytest.raises(OSError, match=r"No space .*plan\.json"):
         plan.save(saved)
     assert [path.read_bytes() for path in saved.parent.iterdir()] == [before]
 

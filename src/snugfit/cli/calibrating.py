@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from snugfit.cli import display
-from snugfit.cli.job import writing
+from snugfit.cli.job import check_outputs, writing
 from snugfit.cli.launch import launched
 from snugfit.report import files
 from snugfit.runtime import machine
@@ -13,6 +13,8 @@ from snugfit.units import format_seconds
 
 def calibrate(out: Path | None) -> None:
     with launched() as place:
+        with place.ranks.failing_together():
+            check_outputs([out] if place.rank == 0 else [])
         cluster = machine.calibrate(place.device, place.ranks)
         device = cluster.device
         products = {"float32": device.flops, "by oneDNN": device.one_dnn_flops, "in 16 bits": device.half_flops}

@@ -11,10 +11,14 @@ from snugfit.search.record import ClusterRecord
 _CLUSTER = re.compile(r"(?:(\d+(?:x\d+)*):)?(.+)", re.IGNORECASE | re.ASCII)
 
 
+def mesh_and_device(text: str) -> tuple[str | None, str]:
+    match = _CLUSTER.fullmatch(text.strip())
+    return (match[1], match[2]) if match else (None, "")
+
+
 def parse_cluster(text: str) -> Cluster:
     """A device or a file, perhaps behind the shape of a mesh."""
-    match = _CLUSTER.fullmatch(text.strip())
-    sizes, name = match.groups() if match else (None, "")
+    sizes, name = mesh_and_device(text)
     try:
         shape = tuple(map(int, sizes.lower().split("x"))) if sizes else None
         shape = () if shape == (1,) else shape

@@ -3,7 +3,8 @@
 import contextlib
 import importlib.util
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -40,6 +41,9 @@ class Job:
             raise JobError(f"--seed must be from 0 to 2**64 - 1, not {self.seed}")
         check_memory(self.memory)
 
+    def is_checkpointed(self, step: int) -> bool:
+        return step % self.every == 0 or step == self.steps
+
 
 @dataclass(frozen=True)
 class PlanningJob:
@@ -56,9 +60,18 @@ class PlanningJob:
     def __post_init__(self) -> None:
         check_at_least(batch=(self.batch, 1), seq=(self.seq, 2))
         check_memory(self.memory)
-        for path in filter(None, (self.out, self.report)):
+
+
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[str | Path] = ()) -> None:
+    """Refuse now a file that could not be written, or that would replace another of the command's files."""
+    taken = set(map(os.path.realpath, inputs))
+    for path in filter(None, outputs):
+        with writing(path):
             if path.is_dir() or not path.absolute().parent.is_dir():
                 raise JobError(f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "no such folder"))
+            if os.path.realpath(path) in taken and (path.is_file() or not path.exists()):
+                raise JobError(f"cannot write {path}: the command also reads or writes that file for another purpose")
+        taken.add(os.path.realpath(path))
 
 
 @contextlib.contextmanager

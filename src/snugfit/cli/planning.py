@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,8 @@ import torch
 
 import snugfit
 from snugfit.cli import display
-from snugfit.cli.clusters import parse_cluster
-from snugfit.cli.job import JobError, PlanningJob, writing
+from snugfit.cli.clusters import mesh_and_device, parse_cluster
+from snugfit.cli.job import JobError, PlanningJob, check_outputs, writing
 from snugfit.cli.subjects import Subject, open_subject
 from snugfit.cost.cluster import Cluster
 from snugfit.cost.device import named_devices
@@ -27,6 +28,8 @@ _SHARDED_KINDS = ("weights", "gradients", "optimizer state")
 
 def plan_on_paper(job: PlanningJob) -> bool:
     """Returns whether it fits."""
+    inputs = job.model, os.path.join(job.model, "config.json"), mesh_and_device(job.cluster)[1]
+    check_outputs([job.out, job.report], filter(os.path.isfile, inputs))
     cluster = parse_cluster(job.cluster)
     if isinstance(job.batch, int) and job.batch > 1 << 20:
         raise JobError(f"--batch may be at most {1 << 20}")

@@ -1,14 +1,13 @@
-"""Plans and clusters on disk, as versioned JSON. A checksum tells damage from a change of spacing."""
+"""Plans, clusters and the like on disk, as versioned JSON. A checksum tells damage from a change of spacing."""
 
 import json
 import os
-import uuid
-from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from snugfit.errors import PlanError
+from snugfit.report.writing import write_whole
 from snugfit.search.record import digest
 from snugfit.units import format_bytes
 
@@ -42,17 +41,6 @@ def read(path: str | os.PathLike[str], kind: str, content_type: type[T]) -> T:
         raise PlanError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
         raise PlanError(f"{path} is damaged: {error!r}") from error
-
-
-def write_whole(path: str | os.PathLike[str], text: str) -> None:
-    """A reader sees the old file or the new one, even if the disk fills or another process writes too."""
-    target = Path(os.path.realpath(path))
-    staging = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-    try:
-        staging.write_text(text, encoding="utf-8")
-        staging.replace(target)
-    finally:
-        staging.unlink(missing_ok=True)
 
 
 def _checksum(plain: Any) -> str:

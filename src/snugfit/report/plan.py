@@ -7,6 +7,7 @@ from typing import Any
 
 from snugfit.report import files
 from snugfit.report.anatomy import Anatomy
+from snugfit.report.writing import write_whole
 from snugfit.search.record import Record
 from snugfit.search.sharding.pins import placements_of
 from snugfit.units import format_bytes, format_seconds
@@ -68,7 +69,7 @@ class Plan(_Figures):
         """Write one HTML file that works offline."""
         from snugfit.report.page import render  # importing matplotlib takes half a second
 
-        files.write_whole(path, render(self, self.dissect(True)))
+        write_whole(path, render(self, self.dissect(True)))
 
     def lines(self) -> dict[str, str]:
         speed = f", {self.tokens / self.step_time:,.0f} tokens a second" if self.tokens else ""
