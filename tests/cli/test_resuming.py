@@ -1,11 +1,15 @@
+import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
 
 import pytest
+from transformers import AutoModelForCausalLM
 
+from snugfit.cli import folders
 from snugfit.runtime import checkpoints
 
 # Rank 1 is killed in the middle of the second save, once.
@@ -69,3 +73,52 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_another_run_is_refused(
     for path in (tmp_path / "step-3" / "model").glob("*.distcp"):
         path.write_bytes(b"damaged")
     assert "cannot resume from" in refusal(*job, "--steps", 4, "--checkpoints", tmp_path)
+
+
+def tree(folder):
+    return {str(name): (folder / name).read_bytes() for name in folders.files_in(folder)}
+
+
+def test_only_the_runs_own_files_are_deleted_and_the_first_releases_checkpoint_resumes(
+    run, refusal, job, eager, tmp_path
+):
+    def add(*names):
+        for name in names:
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text("the user's own")
+
+    own = ["unfinished/notes", "step-0/notes", "step-02/notes", "step-1/run.json", "step-4/notes", "step-9"]
+    add(*own)
+    assert "step-1 is not a checkpoint" in refusal(*job, "--checkpoints", tmp_path, "--every", 1)
+    with folders.locked(tmp_path):
+        assert "another run is using" in refusal(*job, "--checkpoints", tmp_path)
+    run(*job, "--steps", 2, "--checkpoints", tmp_path)
+
+    record = json.loads((tmp_path / "step-2/run.json").read_text())
+    first_keys = ("version", "size", "--seq", "--seed", "global batch", "text's checksum")
+    (tmp_path / "step-2/run.json").write_text(json.dumps({key: record[key] for key in first_keys}))
+    for part in ("model", "optimizer"):
+        (tmp_path / "step-2" / part / "checksums.json").unlink()
+    add(*(added := ["step-2/scores", "step-2/model/exported"]))
+    assert losses(run(*job, "--checkpoints", tmp_path).stdout) == pytest.approx({3: eager[2]}, abs=3e-4)
+    left = {name: content for name, content in tree(tmp_path).items() if not name.startswith("step-3/")}
+    assert left == dict.fromkeys(own + added, b"the user's own")
+
+    for damage in (lambda path: path.write_bytes(bytes(100)), os.remove):
+        damage(tmp_path / "step-3/run.json")
+        assert "step-3/run.json is missing or damaged" in refusal(*job, "--checkpoints", tmp_path)
+
+
+def test_a_run_goes_on_from_its_own_model_wherever_it_is_and_from_no_other(run, refusal, job, tiny, eager, tmp_path):
+    ours, other = (shutil.copytree(tiny, tmp_path / name) for name in ("ours", "other"))
+    model = AutoModelForCausalLM.from_pretrained(tiny)
+    model.lm_head.weight.data[-1, -1] += 1
+    model.save_pretrained(other)
+    options = [*job[1:], "--checkpoints", tmp_path / "run"]
+    run(ours, *options, "--steps", 1, "--save", ours)
+
+    before = tree(tmp_path)
+    assert "it began with another model's weights" in refusal(other, *options, "--save", other)
+    assert tree(tmp_path) == before
+    output = run(ours, *options, "--steps", 2).stdout + run(tiny, *options).stdout
+    assert losses(output) == pytest.approx({2: eager[1], 3: eager[2]}, abs=3e-4)

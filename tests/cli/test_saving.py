@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,7 +9,7 @@ from snugfit.cli.launch import launched
 from snugfit.cli.saving import save
 
 EARLIER = {
-    "config.json": b"old config",
+    "config.json": b'{"model_type": "llama"}',
     "model-00001-of-00002.safetensors": b"old shard",
     "model.safetensors.index.json": b"old index",
     "notes.txt": b"the user's own",
@@ -55,15 +53,31 @@ def test_a_failure_to_write_leaves_the_folder_as_it_was(save_tiny, folder, monke
     assert contents(folder) == EARLIER
 
 
-def test_a_failure_while_moving_files_in_is_undone(save_tiny, folder, monkeypatch):
-    rename = Path.rename
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"config.json": b'{"port": 80}'},
+        {"config.json": b'{"model_type": "llama"}'},
+        {"config.json": b"port = 80", "model.safetensors": b"embeddings"},
+        {"model.safetensors": b"embeddings"},
+        {"tokenizer.json": b"a week's work"},
+        {"generation_config.json": b"{}"},
+        {"chat_template.jinja": b"{{ messages }}"},
+    ],
+    ids=" and ".join,
+)
+def test_a_file_that_is_not_an_earlier_models_is_not_replaced(refusal, job, tmp_path, own):
+    for name, content in own.items():
+        (tmp_path / name).write_bytes(content)
+    assert f"its {min(own)} would be lost" in refusal(*job, "--save", tmp_path)
+    assert contents(tmp_path) == own
 
-    def failing(source, destination):
-        if destination == folder / "tokenizer.json":
-            raise OSError("Input/output error")
-        return rename(source, destination)
 
-    monkeypatch.setattr(Path, "rename", failing)
-    with pytest.raises(JobError, match="Input/output error"):
+def test_a_file_that_appears_during_training_is_kept_and_so_is_the_model(save_tiny, folder, tiny):
+    (folder / "config.json").write_bytes(b"the user's own")
+    with pytest.raises(JobError, match="The trained model is in") as error:
         save_tiny()
-    assert contents(folder) == EARLIER
+    (aside,) = folder.glob("trained-*")
+    assert str(aside) in str(error.value)
+    assert contents(aside).keys() == contents(tiny).keys()
+    assert (folder / "config.json").read_bytes() == b"the user's own"

@@ -1,6 +1,8 @@
 """`snugfit run` from start to end: open, check, compile, train, compare, save."""
 
+import contextlib
 import functools
+import os
 import time
 
 import torch
@@ -10,8 +12,8 @@ import snugfit
 from snugfit.cli import builtin, display, saving, text
 from snugfit.cli.job import Job, JobError
 from snugfit.cli.launch import Place, launched
-from snugfit.cli.model import load_config, load_model, load_tokenizer, loss_of, quieten_transformers
-from snugfit.cli.resuming import Checkpoints
+from snugfit.cli.model import load_config, load_model, load_tokenizer, loss_of, move, quieten_transformers
+from snugfit.cli.resuming import Checkpoints, fingerprint
 from snugfit.cli.training import Outcome, inputs, train
 from snugfit.cost.optimizer import MakeOptimizer
 from snugfit.report.plan import Plan
@@ -22,9 +24,12 @@ from snugfit.units import format_bytes, format_seconds
 def finetune(job: Job) -> None:
     quieten_transformers(keep_bars=display.is_terminal())
     torch.manual_seed(job.seed)
-    with launched() as place:
+    with launched() as place, contextlib.ExitStack() as lasting:
         ranks = place.ranks
         wanted = job.steps * job.batch * ranks.size
+        with ranks.failing_together():
+            if job.save and place.rank == 0:
+                saving.recover(job.save)
         with ranks.failing_together():
             # The weights come last, so that most mistakes are found before a long download.
             config = load_config(job.model, job.seq)
@@ -32,14 +37,18 @@ def finetune(job: Job) -> None:
             rows, checksum = text.read_rows(job.text or builtin.TEXT, tokenizer, job.seq, wanted)
             _check_vocabulary(int(rows.max()), config.get_text_config().vocab_size)
             with snugfit.LazyInitContext():  # so that a rank reads only its shards, and only once a plan fits
-                model = load_model(job.model, config, place.device)
+                model = load_model(job.model, config)
             if job.save and place.rank == 0:
-                saving.check_folder(job.save, model, copies=2 if place.mesh else 1)  # gathering takes one
+                saving.check_folder(job.save, model, tokenizer, copies=2 if place.mesh else 1)  # one to gather in
             recipe = {"size": model.num_parameters(), "--seq": job.seq, "--seed": job.seed}
             recipe |= {"global batch": job.batch * ranks.size, "text's checksum": checksum}
-            checkpoints = Checkpoints(job.checkpoints, place, recipe) if job.checkpoints else None
-            done = checkpoints.check() if checkpoints else 0
+            checkpoints, done = None, 0
+            if job.checkpoints:
+                origin = fingerprint(dict(model.named_parameters()), ranks) if job.model else "built-in"
+                checkpoints = Checkpoints(job.checkpoints, place, recipe, [origin])
+                done = checkpoints.open(job.steps, job.is_checkpointed, lasting)
             ranks.require_same("their newest checkpoints", done, "All ranks must see one folder")
+            move(model, place.device)
         _introduce(job, place, model.num_parameters(), rows.numel(), passes=wanted / len(rows))
 
         make_optimizer = functools.partial(torch.optim.AdamW, lr=job.lr, fused=True)
@@ -54,7 +63,8 @@ def finetune(job: Job) -> None:
             _compare(step.plan, outcome, ranks.largest(outcome.peak_memory))
 
         if job.save:
-            saving.save(job.save, model, tokenizer, place)
+            in_place = job.model and os.path.realpath(job.model) == os.path.realpath(job.save)
+            saving.save(job.save, model, tokenizer, place, checkpoints.accept if checkpoints and in_place else None)
             display.fact("saved", str(job.save))
 
 
@@ -72,7 +82,7 @@ def _train(
 
         def note(number: int, loss: float) -> None:
             show(number, loss)
-            if checkpoints and (number % job.every == 0 or number == job.steps):
+            if checkpoints and job.is_checkpointed(number):
                 checkpoints.save(number, original(step), optimizer)
 
         batches = (each.to(place.device) for each in own)

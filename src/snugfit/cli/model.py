@@ -21,6 +21,7 @@ from transformers import (
 
 from snugfit.cli import builtin
 from snugfit.cli.job import JobError
+from snugfit.lazy import LazyInitContext
 from snugfit.units import format_bytes
 
 _MOST_CONFIG_BYTES, _MOST_LAYERS = 16 << 20, 1000
@@ -76,19 +77,23 @@ def load_tokenizer(name: str | None, config: PreTrainedConfig) -> PreTrainedToke
     return tokenizer
 
 
-def load_model(name: str | None, config: PreTrainedConfig, device: torch.device) -> PreTrainedModel:
+def load_model(name: str | None, config: PreTrainedConfig) -> PreTrainedModel:
     """In float32 whatever the checkpoint holds, since 16-bit weights would round most of AdamW's updates away."""
     if name is None:
-        return from_config(config, "the built-in model", torch.float32).to(device)
+        return from_config(config, "the built-in model", torch.float32)
     with _opening(f"the weights of {name}"):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
         model, found = loaded
-        model.to(device)
     if missing := found["missing_keys"]:
         raise JobError(f"{name} is not a whole causal language model: it has no weights for {min(missing)}")
     return model.train()
+
+
+def move(model: torch.nn.Module, device: torch.device) -> None:
+    with _opening(f"the weights on {device}"), LazyInitContext():
+        model.to(device)
 
 
 def _read_config(name: str) -> PreTrainedConfig:
