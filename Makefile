@@ -1,11 +1,17 @@
-# Every target sets up .venv for itself. To choose a release of torch: make test TORCH=torch==2.13.0
+# Every target sets up its own environment. To choose a release of torch: make test TORCH=torch==2.13.0
 TORCH ?= torch
 PYTHON ?= python3
+# To use a Python that already has torch's CUDA build, and install nothing: make gpu CUDA_PYTHON=python3
+CUDA_PYTHON ?= .venv-cuda/bin/python
+CUDA_TESTS ?= gpu
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
+CUDA_INSTALLED := $(if $(filter .venv-cuda/%,$(CUDA_PYTHON)),.venv-cuda/installed)
+ON_CUDA = PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}
+HAS_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
 
-.PHONY: demo test lint gpu bench
+.PHONY: demo test test-cuda lint gpu bench
 
 # Eager training of the built-in model peaks at about 35 MiB.
 demo: $(INSTALLED)
@@ -15,15 +21,18 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
+# On a GPU if there is one, and otherwise on the mock.
+test-cuda: $(CUDA_INSTALLED)
+	$(ON_CUDA) OMP_NUM_THREADS=1 $(CUDA_PYTHON) $(if $(HAS_GPU),,-m tests.mockgpu) -m pytest -m "$(CUDA_TESTS)"
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-gpu: $(INSTALLED)
-	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks --device cuda
+gpu: $(CUDA_INSTALLED)
+	$(ON_CUDA) benchmarks/gpu.sh $(CUDA_PYTHON)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks
@@ -38,3 +47,9 @@ $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install "$(TORCH)" -e ".[dev]"
 	echo "$(TORCH)" > $@
+
+# The mock is written against this release. Compiling all of its Python ahead would take longer than the rest.
+.venv-cuda/installed: pyproject.toml
+	test -x .venv-cuda/bin/pip || $(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install --quiet --no-compile torch==2.14.1 -e ".[dev]"
+	touch $@

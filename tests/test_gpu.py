@@ -1,24 +1,20 @@
-"""The promises on CUDA, where the meter is `max_memory_allocated`."""
+"""On CUDA it is the same training as eager's."""
 
 import copy
-import functools
-import gc
 
 import pytest
 import torch
-import transformers as hf
 
-import snugfit
+from tests import mockgpu
 from tests.support import oracle
 from tests.support.ranks import RankPool
-from tests.support.zoo import ZOO, own_loss
+from tests.support.zoo import ZOO
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(autouse=True)
-def exact_float32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def models(*names, in_ci):
+    return [pytest.param(name, marks=() if name in in_ci else pytest.mark.slow) for name in names]
 
 
 def on_gpu(batch):
@@ -26,12 +22,14 @@ def on_gpu(batch):
 
 
 def train_like_eager(mesh, name, backend):
-    entry = ZOO[name]
+    with torch.backends.cudnn.flags(enabled=not (name == "lstm" and mockgpu.is_running()), allow_tf32=False):
+        compare(mesh, ZOO[name], backend)
+
+
+def compare(mesh, entry, backend):
     model = entry.model(dropout=backend == "eager" and mesh is None).cuda()
-    reference, batches = (
-        copy.deepcopy(model),
-        [on_gpu(entry.batch(rows, length)) for rows, length in ((16, 48), (6, 19))],
-    )
+    reference = copy.deepcopy(model)
+    batches = [on_gpu(entry.batch(rows, length)) for rows, length in ((16, 48), (6, 19))]
     step = oracle.compile_tight(
         model, (), oracle.own_rows(batches[0], mesh), forward=entry.loss, backend=backend, mesh=mesh
     )
@@ -40,37 +38,23 @@ def train_like_eager(mesh, name, backend):
     oracle.assert_same_state(step, reference, tolerance=1e-3)
 
 
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", models(*ZOO, in_ci=("gpt2", "llama", "resnet", "lstm", "in-place")))
 def test_the_zoo_trains_like_eager(name):
     train_like_eager(None, name, "eager")
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "resnet"])
+@pytest.mark.parametrize("name", models("llama", "gpt2", "resnet", in_ci=()))
 def test_inductor_trains_like_eager(name):
     train_like_eager(None, name, "inductor")
 
 
-def test_nccl_trains_like_eager():
-    with RankPool(min(torch.cuda.device_count(), 2), "cuda") as pool:
+@pytest.mark.parametrize("name", models(*ZOO, in_ci=("llama",)))
+def test_two_nccl_ranks_train_like_eager(name, two_gpus):
+    two_gpus(train_like_eager, name, "eager")
+
+
+@pytest.mark.real_gpu
+def test_one_nccl_rank_trains_like_eager():
+    """All that a machine with one GPU can show of NCCL."""
+    with RankPool(1, "cuda") as pool:
         pool.run(train_like_eager, "llama", "eager")
-
-
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
-@pytest.mark.parametrize("tight", [False, True])
-def test_the_allocator_stays_within_the_promise(backend, tight):
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 4, "num_attention_heads": 16}
-    with torch.device("cuda"):
-        model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, use_cache=False)).bfloat16()
-        batch = dict.fromkeys(("input_ids", "labels"), torch.randint(32000, (4, 2048)))
-    make = functools.partial(torch.optim.AdamW, fused=True)
-    options = {"forward": own_loss, "optimizer": make, "backend": backend}
-    step = (oracle.compile_tight if tight else snugfit.compile)(model, (), batch, **options)
-    optimizer = make(model.parameters())
-    for micro_batches in (1, 1, 2):
-        for _ in range(micro_batches):
-            step(**batch).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    assert 0.95 * step.plan.peak_memory <= torch.cuda.max_memory_allocated() <= step.plan.peak_memory

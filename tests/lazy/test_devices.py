@@ -61,7 +61,7 @@ def on_gpu(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama", "vit", "resnet", "lstm"])
+@pytest.mark.parametrize("name", ["llama", "vit", "resnet", pytest.param("lstm", marks=pytest.mark.real_gpu)])
 def test_a_model_drawn_on_the_gpu_has_eagers_bits(name):
     assert_same_model(LazyInitContext.materialize(lazily(on_gpu(name))), eagerly(on_gpu(name)))
 
