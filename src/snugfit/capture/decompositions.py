@@ -3,6 +3,7 @@
 Each function has its op's signature, and may return `NotImplemented` to keep the op.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -100,10 +101,18 @@ def _full(x: Tensor, size: Sequence[int], value: Any, dtype: Any = None, device:
     return torch.full(size, value, dtype=dtype or x.dtype, device=device or x.device)
 
 
+def _is_contiguous_like(x: Tensor, memory_format: Any) -> bool:
+    return memory_format in (None, torch.preserve_format, torch.contiguous_format) and x.is_contiguous()
+
+
 def _full_like(x: Tensor, value: Any, memory_format: Any = None, **options: Any) -> Any:
-    if memory_format not in (None, torch.preserve_format, torch.contiguous_format) or not x.is_contiguous():
+    return _full(x, x.shape, value, **options) if _is_contiguous_like(x, memory_format) else NotImplemented
+
+
+def _draw_like(draw: Callable[..., Tensor], x: Tensor, *bounds: int, memory_format: Any = None, **options: Any) -> Any:
+    if not _is_contiguous_like(x, memory_format):
         return NotImplemented
-    return _full(x, x.shape, value, **options)
+    return draw(*bounds, x.shape, dtype=options.get("dtype") or x.dtype, device=options.get("device") or x.device)
 
 
 def _empty_strided(x: Tensor, size: Any, stride: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
@@ -115,6 +124,10 @@ _FACTORIES: Table = {
     aten.full_like.default: _full_like,
     aten.zeros_like.default: lambda x, **options: _full_like(x, 0, **options),
     aten.ones_like.default: lambda x, **options: _full_like(x, 1, **options),
+    aten.rand_like.default: functools.partial(_draw_like, torch.rand),
+    aten.randn_like.default: functools.partial(_draw_like, torch.randn),
+    aten.randint_like.default: functools.partial(_draw_like, torch.randint),
+    aten.randint_like.low_dtype: functools.partial(_draw_like, torch.randint),
     aten.new_full.default: _full,
     aten.new_zeros.default: lambda x, size, **options: _full(x, size, 0, **options),
     aten.new_ones.default: lambda x, size, **options: _full(x, size, 1, **options),

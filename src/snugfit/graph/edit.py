@@ -88,20 +88,23 @@ def remove_unused(graph: fx.Graph) -> None:
 def sort(graph: fx.Graph, after: Mapping[fx.Node, fx.Node] | None = None) -> bool:
     """Put placeholders, forward and backward in that order, with every node after its arguments.
 
-    The order is otherwise kept, save that a key of `after` moves to just behind its value. Returns False, having
-    changed nothing, if the graph has a cycle.
+    Random ops keep their order, so that they draw what eager does. The order of the rest is kept where it can be,
+    save that a key of `after` moves to just behind its value. Returns False, having changed nothing, on a cycle.
     """
     nodes = list(graph.nodes)
     index = {node: float(position) for position, node in enumerate(nodes)}
     index |= {node: index[other] + 0.5 for node, other in (after or {}).items()}
     rank = {node: (node.op != "placeholder", is_backward(node), index[node], tie) for tie, node in enumerate(nodes)}
     missing = {node: len(node.all_input_nodes) for node in nodes}
+    next_draw = dict(itertools.pairwise(sorted(filter(is_random, nodes), key=rank.__getitem__)))
+    for draw in next_draw.values():
+        missing[draw] += 1
     ready = sorted(rank[node] for node in nodes if not missing[node])
     order = []
     while ready:
         node = nodes[heapq.heappop(ready)[-1]]
         order.append(node)
-        for user in node.users:
+        for user in (*node.users, next_draw[node]) if node in next_draw else node.users:
             missing[user] -= 1
             if not missing[user]:
                 heapq.heappush(ready, rank[user])

@@ -74,8 +74,11 @@ def generations(region: Region, nodes: Iterable[fx.Node]) -> Iterator[Region]:
     while left:
         inside: Region = {}
         later: set[fx.Node] = set()  # these need a result of the whole loop
+        last_draw: list[fx.Node] = []
         for node in nodes:
             makers = [result_of(value)[0] for value in operands(node)]
+            if is_random(node):  # which must wait for the draw before it
+                makers, last_draw = makers + last_draw, [node]
             parts = [part_in(inside, value) for value in operands(node)]
             division = left.get(node) or _adding_terms(node, parts)
             if division and later.isdisjoint(makers) and all(map(_can_enter, parts, division.operands)):
