@@ -149,13 +149,15 @@ def test_a_call_without_gradients_uses_their_room():
     assert_keeps_its_promise(step, torch.optim.SGD, batch)
 
 
-def test_a_further_forward_that_would_not_fit_is_refused_and_training_goes_on():
+def test_a_backward_whose_call_had_to_make_room_is_refused_and_training_goes_on():
     model, batch, options = llama(2), text(4, 64), {"forward": own_loss, "backend": "eager"}
     step = oracle.compile_tight(model, (), batch, **options)
-    first = step(**batch)
-    with pytest.raises(snugfit.BudgetError, match="still wait for their backward") as refusal:
-        step(**batch)
-    first.backward()
+    first, second = step(**batch), step(**batch)
+    for loss in (first, first + second):
+        with pytest.raises(snugfit.BudgetError, match="freed to make room") as refusal:
+            loss.backward()
+    assert all(parameter.grad is None for parameter in model.parameters())
+    second.backward()
     gc.disable()  # a forward whose result is dropped must give its memory back at once
     try:
         step(**batch)

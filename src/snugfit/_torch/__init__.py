@@ -76,6 +76,11 @@ def is_plain_fake(value: object) -> bool:
     return isinstance(value, FakeTensor) and value.constant is None
 
 
+def dispatches_itself(tensor: torch.Tensor) -> bool:
+    """Whether its class has a `__torch_dispatch__` of its own."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for two tensors exactly when they share memory. Fake tensors have no address to compare."""
     return tensor.untyped_storage()._cdata
@@ -83,6 +88,10 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
+
+
+def runs_hooks_in_backward(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -131,6 +140,20 @@ def last_autograd_number() -> int:
 def running_autograd_number() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1  # type: ignore[no-any-return]
+
+
+def will_run(node: Any) -> bool:
+    """Whether the backward that is running reaches an autograd node."""
+    return torch._C._will_engine_execute_node(node)  # type: ignore[no-any-return]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the backward that is running ends, unless that is in an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def autocast_off() -> Any:

@@ -1,7 +1,7 @@
 """Capture from end to end: stand-ins with symbolic sizes, recording, functionalization, assembly."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ from snugfit.capture.side_effects import refuse_kept_results, watch_results
 from snugfit.capture.stand_in_kernels import GpuAttention
 from snugfit.capture.state import ModelState, Reads
 from snugfit.capture.structure import Structure
+from snugfit.capture.subclasses import refuse_subclass
+from snugfit.capture.unused_outputs import Outputs, gradients_reached
 from snugfit.errors import CaptureError
 from snugfit.graph.nodes import Slot
 from snugfit.graph.sizes import Sizes, symbol
@@ -50,6 +52,8 @@ class Capture:
     reads: Reads  # the attributes of modules that the graph depends on
     dims: tuple[tuple[int | str, ...], ...]  # for each input, a fixed size or a symbol's name for each dim
     condition: Callable[[Sequence[int]], bool]
+    reached_by: Mapping[int, frozenset[Slot]]  # for each differentiable output, the gradients that depend on it
+    gates: tuple[Outputs, ...]  # the outputs that open each, as `unused_outputs` explains
 
     def bind(self, shapes: Shapes) -> Sizes | None:
         """The symbols' values for inputs of these shapes, or None if the graph does not hold for them."""
@@ -94,7 +98,15 @@ def _capture(request: Request, decompositions: Table, symbolic: bool) -> Capture
     step = assemble(recording, names, sizes)
     refuse_kept_results(watched)
     return Capture(
-        step, tuple(step.placeholders), recording.constants, recording.structure, recording.reads, dims, condition
+        step,
+        tuple(step.placeholders),
+        recording.constants,
+        recording.structure,
+        recording.reads,
+        dims,
+        condition,
+        gradients_reached(step, bool(recording.gates)),
+        recording.gates,
     )
 
 
@@ -161,6 +173,8 @@ def _name_dims(request: Request) -> tuple[tuple[tuple[int | str, ...], ...], dic
 
 
 def _fake_state(request: Request) -> dict[Slot, torch.Tensor]:
+    for name, tensor in (request.state.parameters | request.state.buffers).items():
+        refuse_subclass(name, tensor)
     fakes = {}
     for index, (name, parameter) in enumerate(request.state.parameters.items()):
         spec = Spec.of(parameter)

@@ -7,9 +7,19 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from snugfit._torch import FakeTensor, OpOverload, TorchDispatchMode, is_collective, modes_off, pytree, schema
+from snugfit._torch import (
+    FakeTensor,
+    OpOverload,
+    TorchDispatchMode,
+    dispatches_itself,
+    is_collective,
+    modes_off,
+    pytree,
+    schema,
+)
 from snugfit.capture.memo import FakeResults
 from snugfit.capture.origins import user_line
+from snugfit.capture.subclasses import refuse_subclass
 from snugfit.errors import CaptureError
 from snugfit.graph.edit import add_placeholder
 from snugfit.graph.nodes import Slot, aten
@@ -65,6 +75,8 @@ class Recorder(TorchDispatchMode):
         if value.requires_grad:
             self.trainable_constants.setdefault(id(value), user_line())
         if id(value) not in self._stand_ins:
+            if dispatches_itself(value):  # any other subclass has had its say by now
+                refuse_subclass(f"{user_line()}: this tensor", value)
             self._stand_ins[id(value)] = Spec.of(value).empty({})
             self._add_constant(value, self._stand_ins[id(value)])
         return self._stand_ins[id(value)]

@@ -20,6 +20,7 @@ from snugfit.capture.side_effects import generator_states, undone
 from snugfit.capture.stand_in_kernels import traceable_paths
 from snugfit.capture.state import ModelState, Reads, attributes_read
 from snugfit.capture.structure import Structure, flatten
+from snugfit.capture.unused_outputs import Gates, Outputs
 from snugfit.capture.upsampling import WholeUpsampling
 from snugfit.capture.whole_calls import kept_whole
 from snugfit.errors import CaptureError
@@ -34,6 +35,7 @@ class Recording:
     structure: Structure  # of what the model returns
     outputs: list[Any]  # nodes and symbolic numbers. Output `i`, if differentiable, has the slot of tangent `i`
     gradients: dict[Slot, fx.Node]
+    gates: tuple[Outputs, ...]  # if there are any, the last output is the one that sets them
     mutates: bool
     selective: dict[tuple[int, ...], Callable[[], Any]]  # the `context_fn` of each region that has a policy
     reads: Reads
@@ -105,8 +107,15 @@ def _record_once(subject: Subject, decompositions: Table) -> tuple[Recording, li
         leaves, structure = flatten(output, with_repeats=False)
         outputs = [recorder.node_of(recorder.faked(leaf)) for leaf in leaves]
         _refuse_unregistered_weights(leaves, recorder)
+        differentiable = _differentiable(leaves, fakes) if subject.with_backward else {}
+        gates = Gates(differentiable)
+        if gates.outputs:
+            device = next(fake.device for fake in fakes.values() if fake.requires_grad)
+            outputs.append(recorder.node_of(torch.zeros(len(gates.outputs), dtype=torch.float32, device=device)))
         origins.in_backward = True
-        gradients = _backward(leaves, fakes, recorder) if subject.with_backward else {}
+        if gates.outputs:
+            gates.install(_tangent(len(leaves), outputs[-1].meta["val"], recorder))
+        gradients = _backward(differentiable, fakes, recorder) if differentiable else {}
         origins.in_backward = False
         with torch.no_grad():
             for old, new in [(old, new.clone()) for old, new in (*assignments.write_backs(), *rebound_buffers())]:
@@ -114,7 +123,15 @@ def _record_once(subject: Subject, decompositions: Table) -> tuple[Recording, li
     after = state.describe_now(stand_ins) | generator_states()
     changed = [".".join(place) for place in after | before if after.get(place) != before.get(place)]
     recording = Recording(
-        recorder.graph, recorder.constants, structure, outputs, gradients, recorder.mutates, origins.selective, reads
+        recorder.graph,
+        recorder.constants,
+        structure,
+        outputs,
+        gradients,
+        gates.outputs,
+        recorder.mutates,
+        origins.selective,
+        reads,
     )
     return recording, sorted(changed, key=lambda name: name.count("._"))
 
@@ -132,14 +149,23 @@ def _forward(subject: Subject, inputs: Sequence[torch.Tensor]) -> Any:
     return output
 
 
-def _backward(outputs: Sequence[Any], fakes: dict[Slot, torch.Tensor], recorder: Recorder) -> dict[Slot, fx.Node]:
-    differentiable = {i: out for i, out in enumerate(outputs) if isinstance(out, torch.Tensor) and out.requires_grad}
-    wanted = {slot: fake for slot, fake in fakes.items() if fake.requires_grad}
-    if not (torch.is_grad_enabled() and differentiable and wanted):
+def _differentiable(outputs: Sequence[Any], fakes: dict[Slot, torch.Tensor]) -> dict[int, torch.Tensor]:
+    if not (torch.is_grad_enabled() and any(fake.requires_grad for fake in fakes.values())):
         return {}
-    tangents = [torch.empty(out.shape, dtype=out.dtype, device=out.device) for out in differentiable.values()]
-    for index, tangent in zip(differentiable, tangents, strict=True):
-        recorder.add_placeholder(Slot("tangent", index, "tangent"), tangent)
+    return {index: out for index, out in enumerate(outputs) if isinstance(out, torch.Tensor) and out.requires_grad}
+
+
+def _tangent(index: int, output: torch.Tensor, recorder: Recorder) -> torch.Tensor:
+    tangent = torch.empty(output.shape, dtype=output.dtype, device=output.device)
+    recorder.add_placeholder(Slot("tangent", index, "tangent"), tangent)
+    return tangent
+
+
+def _backward(
+    differentiable: dict[int, torch.Tensor], fakes: dict[Slot, torch.Tensor], recorder: Recorder
+) -> dict[Slot, fx.Node]:
+    wanted = {slot: fake for slot, fake in fakes.items() if fake.requires_grad}
+    tangents = [_tangent(index, output, recorder) for index, output in differentiable.items()]
     with _torch.autocast_off(), torch.autograd.set_multithreading_enabled(False):
         found = torch.autograd.grad(list(differentiable.values()), list(wanted.values()), tangents, allow_unused=True)
     gradients = {slot: gradient for slot, gradient in zip(wanted, found, strict=True) if gradient is not None}

@@ -6,21 +6,25 @@ the others resumes the code until it has a few more gradients and returns them, 
 and all, before it moves on to the next.
 """
 
+import copy
 import itertools
+import weakref
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from snugfit import _torch
-from snugfit.errors import PlanError, RankMismatchError
+from snugfit.capture.pipeline import Capture
+from snugfit.errors import BudgetError, PlanError, RankMismatchError
 from snugfit.graph.nodes import Slot
 from snugfit.graph.sizes import Sizes
 from snugfit.graph.spec import Spec
 from snugfit.runtime.ranks import Occasion, Ranks
-from snugfit.runtime.routine import Routine
+from snugfit.runtime.routine import Owned, Routine
+from snugfit.runtime.saved import SavedTensors
 
 
 class Run:
@@ -29,6 +33,7 @@ class Run:
     def __init__(
         self,
         routine: Routine,
+        capture: Capture,
         tensors: Mapping[Slot, Tensor],
         sizes: Sizes,
         draws: Any,
@@ -36,20 +41,23 @@ class Run:
         ranks: Ranks | None,
         number: int,
     ) -> None:
-        self._ranks, self._number = ranks, number
-        self.routine = routine
+        self.routine, self.capture, self.number, self._ranks = routine, capture, number, ranks
         self.is_waiting = False
+        self.eviction: BudgetError | None = None
+        self.earlier: list[weakref.ref[Run]] = []  # the calls that waited when this one began
         self._tensors = tensors
         self._tangents: list[Tensor | None] = []
         self._finished: list[Tensor] = []
         self._reached: set[Slot] = set()
-        self._output_specs: dict[int, Spec] = {}
-        self._versions: list[tuple[str, Tensor, int]] = []
-        weights = {
-            slot.name: _torch.local_shard(t) for slot, t in tensors.items() if slot.kind in ("parameter", "buffer")
-        }
+        self._output_specs: list[Spec | None] = []
+        self._saved: SavedTensors | None = None
+        self._node: Callable[[], Any] = lambda: None
+        self._has_hooks = False
+        # As in eager, backward reads the memory that forward did, even if `.data` is given other memory in between.
+        self._memory = {slot: _torch.local_shard(tensor).detach() for slot, tensor in tensors.items()}
+        weights = {slot.name: t for slot, t in self._memory.items() if slot.kind in ("parameter", "buffer")}
         inputs, constants = (
-            {s.index: t for s, t in tensors.items() if s.kind == kind} for kind in ("input", "constant")
+            {s.index: t for s, t in self._memory.items() if s.kind == kind} for kind in ("input", "constant")
         )
         self._code = routine.start(
             weights, inputs, constants, self._tangents, self._finished, draws, collectives, **sizes
@@ -62,43 +70,62 @@ class Run:
         if not self.routine.stages:
             return outputs
         self.is_waiting = True
-        self._output_specs = {index: Spec.of(outputs[index]) for index in self.routine.reached_by}
-        self._tangents += [None] * len(outputs)
-        reread = [(slot.name, self._tensors[slot]) for slot in self.routine.reread_slots]
-        reread += [("an output", outputs[index].detach()) for index in self.routine.reread_outputs]
-        self._versions = [
-            (name, tensor, _torch.version(tensor)) for name, tensor in reread if not tensor.is_inference()
-        ]
+        self._output_specs = [Spec.of(out) if isinstance(out, Tensor) else None for out in outputs]
+        watched = {*self.routine.reread, *self.routine.recomputed_from}
+        owned: dict[Owned, Tensor] = {at: out.detach() for at, out in enumerate(outputs) if at in watched}
+        self._saved = SavedTensors(self.routine, owned | self._memory)
         link = torch.empty(0, device=device)
         for index, slots in reversed(list(enumerate(self.routine.stages))):
             link = _Stage.apply(self, index, link, *(self._tensors[slot] for slot in slots))
+        self._node = weakref.ref(link.grad_fn)
         return _Outputs.apply(self, outputs, link)  # type: ignore[no-any-return]
 
+    def evict(self, error: BudgetError) -> None:
+        """Free what was saved for backward, which will then raise the error."""
+        self.eviction = error
+        self.release()
+
+    def release(self) -> None:
+        self._code.close()
+        self._tangents.clear()
+        self._finished.clear()
+        self.is_waiting, self._saved, self._tensors, self._memory = False, None, {}, {}
+
     def receive(self, tangents: Sequence[Tensor | None]) -> None:
+        self._check_can_run()
+        assert self._saved
+        self._saved.check()
+        self.is_waiting = False
+        self._has_hooks = any(map(_torch.runs_hooks_in_backward, self._tensors.values()))
+        _torch.after_backward(self.release)  # which may come before the last stage, if it is for only some weights
+        reached_by = self.capture.reached_by
+        flags = [int(tangents[index] is not None) for index in reached_by]
+        used = set(itertools.compress(reached_by, self._used_by_any(self._ranks, flags) if self._ranks else flags))
+        self._reached.update(*map(reached_by.__getitem__, used))
+        for index, (tangent, output) in enumerate(zip(tangents, self._output_specs, strict=True)):
+            if tangent is None and output and index in reached_by:
+                tangent = torch.zeros(output.shape, dtype=output.dtype, device=output.device)
+            self._tangents.append(None if tangent is None else tangent.contiguous())
+        if self.capture.gates and (settings := self._output_specs[-1]):
+            are_open = torch.tensor([not used.isdisjoint(gate) for gate in self.capture.gates], dtype=settings.dtype)
+            self._tangents[-1] = are_open.to(settings.device, non_blocking=True)
+
+    def _check_can_run(self) -> None:
         if torch.is_grad_enabled():
             raise PlanError("a compiled step has no second derivative, so create_graph=True cannot pass through it")
+        # Autograd runs the latest call first. It must not start if an earlier one of the same backward cannot follow.
+        for run in (self, *(each() for each in self.earlier)):
+            if run and run.eviction and (node := run._node()) and (run is self or _torch.will_run(node)):
+                raise copy.copy(run.eviction)
         if not self.is_waiting:
             raise PlanError(
                 "backward has already run through this call, and freed its tensors as planned: retain_graph is not "
                 "supported. Add the losses and call backward once"
             )
-        for name, tensor, version in self._versions:
-            if _torch.version(tensor) != version:
-                raise RuntimeError(f"{name} was changed in place after forward, and backward needs its earlier value")
-        self.is_waiting, self._versions = False, []
-        used = [int(tangents[index] is not None) for index in self._output_specs]
-        used = self._used_by_any(self._ranks, used) if self._ranks else used
-        self._reached.update(*itertools.compress(map(self.routine.reached_by.__getitem__, self._output_specs), used))
-        for index, output in self._output_specs.items():
-            tangent = tangents[index]
-            if tangent is None:
-                self._tangents[index] = torch.zeros(output.shape, dtype=output.dtype, device=output.device)
-            else:
-                self._tangents[index] = tangent.contiguous()
 
     def _used_by_any(self, ranks: Ranks, used: list[int]) -> list[int]:
         """A gradient is the sum over ranks, whichever of them used the output."""
-        numbers, digests = zip(*ranks.exchange([self._number, zlib.crc32(bytes(used))], Occasion.BACKWARD), strict=True)
+        numbers, digests = zip(*ranks.exchange([self.number, zlib.crc32(bytes(used))], Occasion.BACKWARD), strict=True)
         if len(set(numbers)) > 1:
             raise RankMismatchError(f"the ranks run backward through different calls: by rank, numbers {list(numbers)}")
         return used if len(set(digests)) == 1 else list(map(max, zip(*ranks.gather(used), strict=True)))
@@ -106,13 +133,15 @@ class Run:
     def gradients(self, stage: int) -> list[Tensor | None]:
         """Resume backward until the stage's gradients exist. As in eager, one that no used output reaches is None."""
         slots = self.routine.stages[stage]
+        if stage and self._saved:
+            self._saved.check_stage(stage, self._has_hooks)
         with _torch.autocast_off():
             next(self._code)
             gradients = [self._gradient(slot, local) for slot, local in zip(slots, self._finished, strict=True)]
             self._finished.clear()
             if stage == len(self.routine.stages) - 1:
                 next(self._code, None)
-                self._tensors = {}
+                self.release()
         return gradients
 
     def _gradient(self, slot: Slot, local: Tensor) -> Tensor | None:
@@ -126,7 +155,7 @@ class _Outputs(torch.autograd.Function):
     def forward(ctx: Any, run: Run, outputs: list[Any], link: Tensor) -> tuple[Any, ...]:
         ctx.run, ctx.link = run, link.detach()
         ctx.set_materialize_grads(False)
-        reached_by = run.routine.reached_by
+        reached_by = run.capture.reached_by
         ctx.mark_non_differentiable(
             *(out for i, out in enumerate(outputs) if isinstance(out, Tensor) and i not in reached_by)
         )

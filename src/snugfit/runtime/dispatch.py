@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import operator
 import warnings
 import weakref
@@ -29,6 +28,7 @@ from snugfit.runtime.guards import Guarded, weight_kinds
 from snugfit.runtime.kept import KeptWeights
 from snugfit.runtime.program import Binding, Program
 from snugfit.runtime.ranks import Occasion, Ranks
+from snugfit.runtime.waiting import Held, WaitingRuns
 
 Build: TypeAlias = Callable[[Request, int], Program]  # the int is the most rows on any rank
 
@@ -44,8 +44,7 @@ class Situation(NamedTuple):
     rows: list[int]
     suitable: list[Guarded]
     has_gradients: int
-    held: int  # by earlier calls that wait for their backward
-    worst_backward: int
+    held: Held  # by earlier calls that wait for their backward
 
 
 class Dispatcher:
@@ -55,16 +54,16 @@ class Dispatcher:
         self.model, self.ranks, self.plans = model, ranks, list[Plan]()
         self._forward, self._batch_dims, self._build = forward, batch_dims, build
         self._guarded = deque[Guarded](maxlen=_KEPT)
-        self.kept = KeptWeights()
+        self.kept, self.calls = KeptWeights(), 0
         self._others: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._runs: weakref.WeakSet[Run] = weakref.WeakSet()
-        self._numbers, self._is_gathered = itertools.count(), False
+        self._waiting, self._is_gathered = WaitingRuns(ranks), False
         self._read_model()
 
     def prepare(self, call: Call) -> None:
         self._find(call, self._survey(call, self._batch_dims))
 
     def run(self, call: Call) -> Any:
+        self.calls += 1
         if self._is_gathered:
             raise PlanError("inside gathered() the weights are not where the plan has them. Call the model itself")
         situation = self._survey(call, self._batch_dims)
@@ -89,7 +88,7 @@ class Dispatcher:
 
                 self.kept.tensors.clear()
                 resident = max((each.program.resident for each in self._guarded), key=lambda each: each.always)
-                held = resident.always + resident.gradients * self._has_gradients() + self._waiting()[0]
+                held = resident.always + resident.gradients * self._has_gradients() + self._waiting.held().bytes
                 budget, held = self.plans[0].budget, self.ranks.largest(held)
                 stack.enter_context(whole_weights.gathered(self.model, self.ranks, budget, held))
                 stack.callback(setattr, self, "_is_gathered", False)
@@ -102,14 +101,6 @@ class Dispatcher:
     def _has_gradients(self) -> int:
         return int(any(parameter.grad is not None for parameter in self._state.parameters.values()))
 
-    def _waiting(self) -> tuple[int, int]:
-        """The bytes that earlier calls hold for their backward, and the most that one of those will add."""
-        if not self._runs:
-            return 0, 0
-        waiting = [run.routine for run in self._runs if run.is_waiting]
-        worst_backward = max((routine.accumulating_peak - routine.waiting for routine in waiting), default=0)
-        return sum(routine.waiting for routine in waiting), worst_backward
-
     def _survey(self, call: Call, batch_dims: BatchDims) -> Situation:
         if not self._state.is_current():
             self._read_model()
@@ -117,22 +108,22 @@ class Dispatcher:
         form, weights = (call.form, batch.dims if batch else None), weight_kinds(self._state)
         suitable = [each for each in self._guarded if each.suits(form, weights, self._state)]
         if not (batch and self.ranks):
-            return Situation(call.shapes, None, [0], suitable, self._has_gradients(), *self._waiting())
+            return Situation(call.shapes, None, [0], suitable, self._has_gradients(), self._waiting.held())
 
         bits = sum(1 << bit for bit, each in enumerate(self._guarded) if each in suitable)
         kept, wants_kept = self.kept.count_current(self._state.parameters), int(self.kept.is_wanted)
-        own = [batch.rows, batch.digest, bits, kept, wants_kept, self._has_gradients(), *self._waiting()]
+        own = [batch.rows, batch.digest, bits, kept, wants_kept, self._has_gradients(), *self._waiting.held()]
         rows, digests, all_bits, kepts, *rest = map(list, zip(*self.ranks.exchange(own, Occasion.FORWARD), strict=True))
         batch.check(self.ranks, rows, digests)
         # If any rank sees something new, all capture again, and find out whether their graphs still agree.
         bits = functools.reduce(operator.and_, all_bits)
         suitable = [each for bit, each in enumerate(self._guarded) if bits >> bit & 1]
-        wants_kept, has_gradients, held, worst_backward = map(max, rest)
+        wants_kept, has_gradients, *held = map(max, rest)
         self.kept.is_wanted = bool(wants_kept or has_gradients)
         if len(set(kepts)) > 1:
             self.kept.tensors.clear()
         shapes = batch.with_rows(sum(rows) + rows.count(0))
-        return Situation(shapes, batch.dims, rows, suitable, has_gradients, held, worst_backward)
+        return Situation(shapes, batch.dims, rows, suitable, has_gradients, Held(*held))
 
     def _find(self, call: Call, situation: Situation) -> tuple[Program, Binding]:
         shapes, rows = situation.shapes, tuple(max(count, 1) for count in situation.rows)
@@ -168,11 +159,10 @@ class Dispatcher:
 
     def _start(self, call: Call, situation: Situation, program: Program, binding: Binding) -> Sequence[Any]:
         """Run forward, and return its outputs."""
-        if situation.held:
-            program.check_room_beside(situation.held, situation.worst_backward)
+        is_beside_others = self._waiting.make_room(program, situation.held).bytes > 0
         # Beside a call that still waits, memory is counted without kept weights.
-        self.kept.prepare(program, frozenset() if situation.held else program.kept, self._state.parameters)
-        routine = program.accumulating if situation.has_gradients or situation.held else program.fresh
+        self.kept.prepare(program, frozenset() if is_beside_others else program.kept, self._state.parameters)
+        routine = program.accumulating if situation.has_gradients or is_beside_others else program.fresh
         _check_changed_inputs(call, routine.changed_inputs)
         inputs = call.dense_tensors(call.form)
         draws, collectives = ReplayedDraws(), None
@@ -180,8 +170,9 @@ class Dispatcher:
             draws = SeededDraws(program.axes.coordinate, self.ranks.from_rank_0)  # type: ignore[assignment]
             collectives = Collectives(program.axes, binding.counts, self.kept)
         tensors = program.tensors(self._state, inputs)
-        run = Run(routine, tensors, binding.sizes, draws, collectives, self.ranks, next(self._numbers))
-        self._runs.add(run)
+        number = next(self._waiting.numbers)
+        run = Run(routine, program.capture, tensors, binding.sizes, draws, collectives, self.ranks, number)
+        self._waiting.add(run)
         outputs = run.forward(program.device)
         for index in routine.changed_inputs:
             if inputs[index] is not call.tensors[index]:

@@ -15,10 +15,10 @@ _BINDINGS_KEPT = 1024
 
 def weight_kinds(state: ModelState) -> list[Hashable]:
     parameters = [
-        (p.requires_grad, p.dtype, p.device, p.shape, p.stride(), _torch.shard_layout(p))
+        (type(p), p.requires_grad, p.dtype, p.device, p.shape, p.stride(), _torch.shard_layout(p))
         for p in state.parameters.values()
     ]
-    return [*parameters, *((b.dtype, b.device, b.shape, b.stride()) for b in state.buffers.values())]
+    return [*parameters, *((type(b), b.dtype, b.device, b.shape, b.stride()) for b in state.buffers.values())]
 
 
 class Guarded:

@@ -1,14 +1,14 @@
 """Gathered weights that stay from one micro-batch to the next, for as long as their shards are unchanged."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from snugfit import _torch
+from snugfit.runtime.checksums import Checksums
 from snugfit.search.keeping import Key
 
 
@@ -43,14 +43,5 @@ class KeptWeights:
         """Version counters miss a change through `.data`, so the shards are summed too."""
         weights = [parameters.get(name) for name in sorted({name for name, _ in self.keys})]
         present = [weight for weight in weights if weight is not None]
-        return [*map(id, weights), *map(_torch.version, present), *_checksums(map(_torch.local_shard, present))]
-
-
-def _checksums(shards: Iterable[Tensor]) -> list[float]:
-    """The sum of the bits sees the smallest change, and that of the values a change of sign or scale, which wraps."""
-    sums = []
-    for shard in map(Tensor.detach, shards):
-        bits = shard.flatten().view(torch.uint8)
-        kind = next(kind for kind in (torch.int32, torch.int16, torch.uint8) if len(bits) % kind.itemsize == 0)
-        sums += [bits.view(kind).sum(dtype=kind).double(), shard.sum(dtype=shard.dtype).real.double()]
-    return torch.stack(sums).tolist() if sums else []  # type: ignore[no-any-return]
+        sums = Checksums(list(map(_torch.local_shard, present))).values()
+        return [*map(id, weights), *map(_torch.version, present), *sums]

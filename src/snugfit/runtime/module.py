@@ -1,13 +1,17 @@
 """The module that `compile` returns."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from torch import Tensor, nn
 
+from snugfit import _torch
 from snugfit.capture.call import Call
+from snugfit.errors import PlanError
 from snugfit.report.plan import Plan
 from snugfit.runtime.dispatch import Dispatcher
 
@@ -74,13 +78,35 @@ class CompiledModule(nn.Module):
         return getattr(original(self), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) or hasattr(type(self), name):
+        if name == "forward":
+            vars(self)[name] = _through_the_plan(value, self._dispatcher)
+        elif name in vars(self) or hasattr(type(self), name):
             object.__setattr__(self, name, value)
         else:
             setattr(original(self), name, value)
 
     def __reduce_ex__(self, _protocol: Any) -> Any:
         raise TypeError("a compiled module cannot be copied or pickled. Use its state_dict(), or the model itself")
+
+
+def _through_the_plan(forward: Callable[..., Any], dispatcher: Dispatcher) -> Callable[..., Any]:
+    """Trainers assign to `forward`. Some wrap it, as for autocast, and some replace it, which would skip the plan."""
+    if isinstance(forward, types.MethodType):  # accelerate takes the method apart again
+        return types.MethodType(_through_the_plan(forward.__func__, dispatcher), forward.__self__)
+
+    @functools.wraps(forward)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        calls, first_node = dispatcher.calls, _torch.last_autograd_number()
+        result = forward(*args, **kwargs)
+        if dispatcher.calls == calls and _torch.last_autograd_number() != first_node:
+            raise PlanError(
+                f"the compiled module's forward was replaced by {getattr(forward, '__qualname__', forward)}, which "
+                "runs the model outside the plan and its budget. Replace the model's own forward and then compile, or "
+                "give that function to compile as forward="
+            )
+        return result
+
+    return checked
 
 
 def original(model: nn.Module) -> nn.Module:

@@ -68,8 +68,8 @@ class Program:
         }
         return {slot: by_kind[slot.kind][slot.index] for slot in self.capture.slots}
 
-    def check_room_beside(self, held: int, worst_backward: int) -> None:
-        """Refuse a call that would not fit beside earlier ones that still wait for their backward.
+    def refusal_beside(self, held: int, worst_backward: int) -> BudgetError | None:
+        """The error, if a call would not fit beside earlier ones that still wait for their backward.
 
         Those hold `held` bytes, and the backward of one of them needs up to `worst_backward` bytes on top of that.
         """
@@ -77,11 +77,12 @@ class Program:
         if self.accumulating.stages:
             # Autograd holds one call's gradients until it has the other's too.
             needed = max(needed, held + self.accumulating.waiting + worst_backward) + self.accumulating.gradient_bytes
-        if needed > self.plan.budget:
-            raise BudgetError(
-                f"this forward needs {format_bytes(needed)} beside the earlier ones that still wait for their "
-                f"backward, and the budget is {format_bytes(self.plan.budget)}. Call backward first, or make calls "
-                "that need no gradients under torch.no_grad(), or make all the calls inside forward=, where they are "
-                "planned together",
-                minimum=max(needed, 2 * self.lavish_bytes + held + self.accumulating.gradient_bytes),
-            )
+        if needed <= self.plan.budget:
+            return None
+        return BudgetError(
+            f"this backward needs a call whose saved tensors were freed to make room for a later one: together they "
+            f"need {format_bytes(needed)}, and the budget is {format_bytes(self.plan.budget)}. No gradient has been "
+            "changed. Call backward before the next forward, or make calls that need no gradients first and under "
+            "torch.no_grad(), or make all the calls inside forward=, where they are planned together",
+            minimum=max(needed, 2 * self.lavish_bytes + held + self.accumulating.gradient_bytes),
+        )

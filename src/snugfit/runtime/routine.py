@@ -1,9 +1,9 @@
 """A schedule's generated code, loaded, with what the bridge to autograd must know about it."""
 
 from collections import Counter
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import fx
@@ -11,19 +11,21 @@ from torch import fx
 from snugfit.emit.inductor import segment
 from snugfit.emit.kernel import execute
 from snugfit.emit.program import HELPERS, Source
-from snugfit.graph.edit import descendants
-from snugfit.graph.nodes import Primitive, Slot, aten, first, result_of, slot_of, storage
+from snugfit.graph.nodes import Primitive, Slot, aten, first, is_backward, result_of, slot_of, storage
+from snugfit.graph.schedule import Step
 from snugfit.runtime import pieces
 from snugfit.search.choice import Choice, Choices
+
+Owned: TypeAlias = Slot | int  # a tensor that the caller can change: a placeholder, or an output by its index
 
 
 @dataclass(frozen=True)
 class Routine:
     start: Callable[..., Generator[Any, None, None]]
     stages: tuple[tuple[Slot, ...], ...]  # whose gradients it yields, each time that it is resumed
-    reached_by: Mapping[int, frozenset[Slot]]  # for each differentiable output, the gradients that depend on it
-    reread_slots: tuple[Slot, ...]  # what backward reads again, and so must not change in between
-    reread_outputs: tuple[int, ...]
+    stage_reads: tuple[tuple[Owned, ...], ...]  # what each stage reads, and so must not change before it
+    reread: tuple[Owned, ...]  # all of those
+    recomputed_from: tuple[Owned, ...]  # what is read on the other side of the pause than in eager
     changed_inputs: tuple[int, ...]  # those that it writes to
     waiting: int  # the bytes that it holds between forward and backward
     accumulating_peak: int
@@ -42,26 +44,40 @@ def _routine(start: Callable[..., Any], choice: Choice) -> Routine:
     steps, timeline = choice.schedule.steps, choice.timeline
     pause = steps[choice.schedule.pause_index].ops[0]
     stages = [step.ops for step in steps if step.target is Primitive.HAND_OVER]
-    hand_overs = {op for stage in stages for op in stage}
-    # A gradient that depends on no tangent, as a custom backward may give, belongs to every output.
-    constant = hand_overs - descendants([pause])
-    reached_by = {
-        result_of(tangent)[1]: frozenset(map(slot_of, descendants([tangent]) & hand_overs | constant))
-        for tangent in pause.users
-    }
-    reread = {value for step in steps if step.backward for value in step.reads}
-    owners = {index: storage(out) for index, out in enumerate(pause.args) if isinstance(out, fx.Node)}
+    outputs = {index: storage(out) for index, out in enumerate(pause.args) if isinstance(out, fx.Node)}
+
+    def owned(values: Iterable[fx.Node]) -> tuple[Owned, ...]:
+        values = dict.fromkeys(values)
+        slots = [value.meta["slot"] for value in values if value.op == "placeholder"]
+        return *slots, *(index for index, owner in outputs.items() if owner in values)
+
     # Autograd does not know that outputs share memory, so it would miss a change to one made through another.
-    reread |= {owner for owner, count in Counter(owners[index] for index in reached_by).items() if count > 1}
+    owners = Counter(outputs[result_of(tangent)[1]] for tangent in pause.users)
+    reads = [[owner for owner, count in owners.items() if count > 1]]
+    for step in (step for step in steps if step.backward):
+        reads[-1] += step.reads
+        if step.target is Primitive.HAND_OVER and len(reads) < len(stages):
+            reads.append([])
     written = [first(step.ops[0]).meta["slot"] for step in steps if step.target is aten.copy_.default]
     return Routine(
         start,
         stages=tuple(tuple(map(slot_of, stage)) for stage in stages),
-        reached_by=reached_by,
-        reread_slots=tuple(value.meta["slot"] for value in reread if value.op == "placeholder"),
-        reread_outputs=tuple(index for index, owner in owners.items() if owner in reread),
+        stage_reads=tuple(map(owned, reads)),
+        reread=owned(value for stage in reads for value in stage),
+        recomputed_from=owned(value for step in steps for value in _displaced_reads(step, step.backward)),
         changed_inputs=tuple(slot.index for slot in written if slot.kind == "input"),
         waiting=timeline.waiting + timeline.resident.inputs,
         accumulating_peak=timeline.peak(accumulating=True),
         gradient_bytes=timeline.resident.gradients,
     )
+
+
+def _displaced_reads(step: Step, in_backward: bool) -> Iterator[fx.Node]:
+    """What forward's ops read while they run again in backward, and backward's while they run early."""
+    if step.body:
+        inner = {value for each in step.body.steps for value in _displaced_reads(each, in_backward)}
+        arguments = zip(step.target.body.find_nodes(op="placeholder"), step.ops[0].args, strict=False)
+        yield from (storage(given) for placeholder, given in arguments if placeholder in inner)  # type: ignore[arg-type]
+    else:
+        displaced = (op for op in step.ops if is_backward(op) != in_backward)
+        yield from (storage(value) for op in displaced for value in op.all_input_nodes)

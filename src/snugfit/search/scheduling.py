@@ -1,6 +1,7 @@
 """From decisions to a schedule: the order of ops, the recomputation among them, fused segments, and frees."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -8,7 +9,18 @@ from torch import fx
 
 from snugfit.cost.kernels import Costs
 from snugfit.graph.layers import repeated_layers
-from snugfit.graph.nodes import IN_PLACE, Primitive, first, has_effect, is_backward, is_random, operands, spec, storage
+from snugfit.graph.nodes import (
+    IN_PLACE,
+    Primitive,
+    first,
+    has_effect,
+    is_backward,
+    is_random,
+    operands,
+    slot_of,
+    spec,
+    storage,
+)
 from snugfit.graph.schedule import Call, Dataflow, Phase, Place, Schedule, Step
 from snugfit.graph.step import Loop
 from snugfit.search.blocks import Blocks
@@ -47,6 +59,8 @@ class Scheduler:
         self.has_traffic = any("traffic" in op.meta for op in self.flow.ops)
         self._fusing, self._layers = fusing, repeated_layers(graph)
         self._overwritten = {op: storage(first(op)) for op in self.flow.ops if self._can_overwrite(op)}
+        owners = {node.meta["slot"]: node for node in graph.find_nodes(op="placeholder")}
+        self._owners = {op: owners[slot_of(op)] for op in self.flow.ops if op.target is Primitive.HAND_OVER}
         self._bodies: dict[tuple[Loop, int], Schedule] = {}
         self._cheap_in_body: dict[Loop, frozenset[fx.Node]] = {}
 
@@ -67,7 +81,7 @@ class Scheduler:
             calls += [Call(group, place) for group in fuse(order, self.flow, self.costs, self.fusable)]
         if self.has_traffic:
             calls = overlapped(calls, self.flow, self.costs, lambda block: decisions.reach.get(block, 0))
-        stretches = itertools.groupby(calls, lambda call: call.place)
+        stretches = itertools.groupby(self._after_last_reads(calls), lambda call: call.place)
         calls = [call for _, stretch in stretches for call in _batch_hand_overs(stretch, self.costs)]
 
         pauses = (op for op in self.flow.ops if op.target is Primitive.PAUSE)
@@ -85,6 +99,20 @@ class Scheduler:
         return Place(
             is_backward(op), decisions.blocks[op], layer, region if is_backward(op) and len(region) > 1 else ()
         )
+
+    def _after_last_reads(self, calls: list[Call]) -> Iterator[Call]:
+        """Hold each gradient back until its weight has been read for the last time, since a hook may update it."""
+        last_call = {op: at for at, call in enumerate(calls) for op in call.ops}
+        held_back: dict[int, list[list[fx.Node]]] = defaultdict(list)
+        for at, call in enumerate(calls):
+            owner = self._owners.get(call.ops[0])
+            due = max((last_call.get(op, 0) for op in self.flow.readers.get(owner, ())), default=0) if owner else 0
+            if due > at:
+                held_back[due].append(call.ops)
+            else:
+                yield call
+            if at in held_back:
+                yield from (Call(ops, call.place) for ops in held_back[at])
 
     def _needed(self, ops: list[fx.Node], live: set[fx.Node]) -> list[fx.Node]:
         """Forward can skip an op whose results only backward reads, and recomputes."""
