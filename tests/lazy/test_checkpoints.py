@@ -84,6 +84,17 @@ def test_loading_peaks_at_a_ranks_shards(tmp_path):
     assert meter.rise(lambda: list(build(model.parameters(), share(1, 2)))) == shards
 
 
+def test_every_dtype_is_read_as_the_library_reads_it(tmp_path):
+    names = "bool uint16 int64 bfloat16 float64 complex64 float8_e4m3fnuz float8_e5m2 float8_e8m0fnu float4_e2m1fn_x2"
+    data = torch.randint(2, (3, 16), dtype=torch.uint8)
+    path = tmp_path / "weights.safetensors"
+    safetensors.torch.save_file({name: data.clone().view(getattr(torch, name)) for name in names.split()}, path)
+    ours = lazily(lambda: safetensors.torch.load_file(path))
+    for name, theirs in safetensors.torch.load_file(path).items():
+        assert (ours[name].dtype, ours[name].shape) == (theirs.dtype, theirs.shape)
+        assert_same_bits(ours[name].materialize().view(torch.uint8), data)
+
+
 @pytest.fixture
 def checkpoint(tmp_path):
     path = tmp_path / "weights.safetensors"

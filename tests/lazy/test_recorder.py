@@ -2,6 +2,8 @@
 
 import copy
 import io
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -130,6 +132,37 @@ def test_plain_tensors_in_the_context_stay_plain_and_get_eagers_values():
     ours, theirs = ([torch.zeros(3) for _ in range(3)] for _ in range(2))
     assert_same_bits(lazily(lambda: program(*ours)).materialize(), eagerly(lambda: program(*theirs)))
     assert_same_bits(ours, theirs)
+
+
+def assign(target, source):
+    target.data = source
+
+
+def on_another_thread(target, source):
+    with ThreadPoolExecutor(1) as other:
+        other.submit(assign, target, source).result()
+
+
+@pytest.mark.parametrize("around", [nullcontext, LazyInitContext, torch.inference_mode])
+@pytest.mark.parametrize(
+    "borrow",
+    [
+        assign,
+        on_another_thread,
+        lambda target, source: assign(target, source[1:]),
+        lambda target, source: nn.utils.vector_to_parameters(source, [target]),
+        lambda target, source: target.set_(source, 1, (2,), (1,)),
+    ],
+)
+def test_a_plain_tensor_that_takes_a_lazy_ones_memory_shares_its_values(borrow, around):
+    def outcome(construct, around):
+        target, source = torch.zeros(3), construct(lambda: torch.rand(4))
+        with around():
+            borrow(target, source)
+        source.add_(1)
+        return target
+
+    assert_same_bits(outcome(lazily, around), outcome(eagerly, nullcontext))
 
 
 def test_plain_data_makes_a_lazy_parameter_plain():

@@ -6,6 +6,7 @@ import safetensors.torch
 import torch
 import transformers as hf
 from torch import nn
+from torch.distributed.tensor import Shard
 
 import snugfit
 from snugfit import lazy
@@ -125,14 +126,20 @@ def test_a_buffer_computed_in_the_constructor_survives_loading(two_ranks, tmp_pa
     assert two_ranks(loaded_llama, tmp_path) == [torch.float32] * 2
 
 
-def gathered_weights(mesh, rng):
-    step = built(mesh, lambda: models.mlp(4, 33, 9, 2), torch.ones(4, 4), rng)
+def gathered_weights(mesh, rng, dim=None):
+    pin = mesh and {"*.weight": Shard(dim), "*.bias": Shard(0)}
+    step = built(mesh, lambda: models.mlp(4, 33, 9, 2), torch.ones(4, 4), rng, pin=pin)
+    if mesh:
+        for name, parameter in step.named_parameters():
+            assert parameter.placements == (Shard(dim if name.endswith("weight") else 0),)
+            assert parameter.to_local().numel() < parameter.numel()
     return [oracle.whole(parameter).tolist() for parameter in step.parameters()]
 
 
 @pytest.mark.parametrize("rng", ["eager", "per_tensor"])
-def test_weights_do_not_depend_on_the_mesh(two_ranks, rng):
-    assert two_ranks(gathered_weights, rng) == [gathered_weights(None, rng)] * 2
+def test_weights_are_the_same_whole_and_in_shards_of_rows_or_columns(two_ranks, rng):
+    by_rows, by_columns = (two_ranks(gathered_weights, rng, dim) for dim in (0, 1))
+    assert by_rows == by_columns == [gathered_weights(None, rng)] * 2
 
 
 WIDTHS = [2048] * 13  # 200 MB

@@ -39,6 +39,27 @@ def hollow(cls: type[T], shape: Any, stride: Any, offset: int, dtype: torch.dtyp
     return tensor  # type: ignore[return-value]
 
 
+@functools.cache
+def before_borrowing(prepare: Callable[[Tensor, Tensor], None]) -> torch.library.Library:
+    """From now on, call `prepare(target, source)` before a tensor takes another's memory behind `__torch_dispatch__`.
+
+    `target.data = source` does that, after asking the dispatcher whether their types are compatible, and so does
+    `target.set_(source, offset, ...)`. Both ops are composite, and the key is one that only subclasses and modes have.
+    """
+    are_compatible = torch.ops.aten._has_compatible_shallow_copy_type.default
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+
+    def kernel(op: OpOverload, target: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if are_compatible._op_dk(composite, target, source):
+            prepare(target, source)
+        return op._op_dk(composite, target, source, *args, **kwargs)
+
+    library = torch.library.Library("aten", "IMPL")  # the kernels last as long as this, which the cache keeps
+    for op in (are_compatible, torch.ops.aten.set_.source_Tensor_storage_offset):
+        library.impl(op, functools.partial(kernel, op), "PythonTLSSnapshot")
+    return library
+
+
 def set_sign_bits(tensor: Tensor, conj: bool, neg: bool) -> None:
     """Conjugated and negated views are flags on a tensor, which no public constructor takes."""
     torch._C._set_conj(tensor, conj)

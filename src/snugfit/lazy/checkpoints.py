@@ -1,7 +1,10 @@
 """Opens a safetensors file as lazy tensors. The format: https://github.com/huggingface/safetensors#format"""
 
+import contextlib
+import functools
 import json
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -15,17 +18,20 @@ from snugfit.lazy.recorder import Recorder
 from snugfit.lazy.sources import Stored, stamp, version_of
 
 _LENGTH_BYTES = 8
-_DTYPES = {
-    "BOOL": torch.bool,
-    "BF16": torch.bfloat16,
-    "C64": torch.complex64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
-}
+
+
+@functools.cache
+def _dtypes() -> dict[str, tuple[torch.dtype, int]]:
+    """For each name in a header, torch's dtype and how many values one element packs, as the library saves it."""
+    from safetensors.torch import save
+
+    found = {}
+    for dtype in {value for value in vars(torch).values() if isinstance(value, torch.dtype)}:
+        with contextlib.suppress(Exception), plain_torch(), warnings.catch_warnings(action="ignore"):
+            sample = save({"one": torch.empty(1, dtype=dtype, device=CPU)})
+            entry = json.loads(sample[_LENGTH_BYTES : -dtype.itemsize])["one"]
+            found[entry["dtype"]] = dtype, entry["shape"][0]
+    return found
 
 
 class LazyFile:
@@ -51,11 +57,12 @@ class LazyFile:
             self._header = json.loads(file.read(length))
         self._metadata = self._header.pop("__metadata__", None)
         for name, entry in self._header.items():
-            if entry["dtype"] not in _DTYPES:
+            if entry["dtype"] not in _dtypes():
                 raise SnugfitError(
                     f"{name} in {self._path} has the dtype {entry['dtype']}, which cannot be read lazily"
                 )
-            layout = Layout.contiguous(_DTYPES[entry["dtype"]], entry["shape"])
+            dtype, packed = _dtypes()[entry["dtype"]]
+            layout = Layout.contiguous(dtype, [*entry["shape"][:-1], *(size // packed for size in entry["shape"][-1:])])
             start, stop = (data + offset for offset in entry["data_offsets"])
             if not data <= start <= stop <= size or stop - start != layout.nbytes:
                 raise ValueError(f"{name} needs {layout.nbytes} bytes, and is given bytes {start} to {stop} of {size}")

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from snugfit._torch import OpOverload
+from snugfit._torch.lazy import before_borrowing
 from snugfit.lazy import builder, patches
 from snugfit.lazy.devices import call_with_stand_ins
 from snugfit.lazy.recorder import Recorder, RecordingMode
 from snugfit.lazy.streams import Bookmarks
-from snugfit.lazy.tensor import is_lazy, set_data
+from snugfit.lazy.tensor import is_lazy, lend_memory
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -32,6 +33,7 @@ class LazyInitContext:
         self._entered: list[ExitStack] = []
 
     def __enter__(self) -> "LazyInitContext":
+        before_borrowing(lend_memory)
         outer = patches.active_recorder()
         recorder = Recorder(self.rng == "per_tensor", outer.bookmarks if outer else Bookmarks())
 
@@ -62,8 +64,6 @@ class _PythonCalls(TorchFunctionMode):
     """What must be seen before torch's argument parser, or never becomes an ATen op."""
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function == set_data and is_lazy(args[1]) and not is_lazy(args[0]):
-            args[1].materialize()  # a plain tensor needs memory to point at
-        elif function in (torch.tensor_split, Tensor.tensor_split) and len(args) > 1 and is_lazy(args[1]):
+        if function in (torch.tensor_split, Tensor.tensor_split) and len(args) > 1 and is_lazy(args[1]):
             args = (args[0], args[1].tolist(), *args[2:])  # it reads its indices straight from memory
         return call_with_stand_ins(function, args, kwargs or {})

@@ -53,7 +53,7 @@ class Cell:
         tensor._cell = self
         self._users.append(weakref.ref(tensor))
 
-    def settle(self, storage: UntypedStorage) -> None:
+    def settle(self, storage: UntypedStorage, lender: Tensor | None = None) -> None:
         """Make every tensor that shares the cell a plain one over `storage`."""
         alive = {id(user): user for ref in self._users if is_lazy(user := ref()) and user._cell is self}
         self._users = []
@@ -67,7 +67,10 @@ class Cell:
                     value = base.as_strided(layout.shape, layout.stride, layout.offset)
                 else:
                     value = _Severed.apply(torch.empty(0, requires_grad=True), lambda: layout.over(storage))  # noqa: B023
-                settle(user, value)
+                former = settle(user, value)
+                if user is lender:  # torch is about to copy the pointer from what the object wrapped when it was called
+                    set_data(former, user)
+                    weakref.finalize(user, id, former)  # which keeps that alive
 
 
 class _Severed(torch.autograd.Function):
@@ -236,10 +239,17 @@ def _plain_class(tensor: LazyTensor) -> type[Tensor]:
     return tensor._plain_class or (nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor)
 
 
-def settle(tensor: Tensor, value: Tensor) -> None:
+def lend_memory(target: Tensor, source: Tensor) -> None:
+    """As in `target.data = source`. A plain tensor needs memory to point at, so a lazy source is built."""
+    if is_lazy(source) and not is_lazy(target):
+        source._cell.settle(next(Replay().storages([source._cell.version])), lender=source)
+
+
+def settle(tensor: Tensor, value: Tensor) -> Tensor:
     """Turn this one lazy object into a plain tensor or parameter over the memory of the plain tensor `value`.
 
-    It keeps its identity, attributes, hooks and `requires_grad`, and its gradient if that still fits.
+    It keeps its identity, attributes, hooks and `requires_grad`, and its gradient if that still fits. Returns a
+    lazy tensor around what the object used to wrap.
     """
     assert is_lazy(tensor)
     gradient = tensor.grad if tensor.is_leaf else None
@@ -253,3 +263,4 @@ def settle(tensor: Tensor, value: Tensor) -> None:
     move_hooks(tensor, tensor)
     if gradient is not None and (gradient.shape, gradient.dtype) == (tensor.shape, tensor.dtype):
         tensor.grad = gradient
+    return other
