@@ -3,11 +3,11 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import snugfit
-from snugfit.cli import builtin, model, planning
+from snugfit.cli import builtin, depth, model, planning
 from snugfit.cli.main import app
 
 COUPLED = """
@@ -103,6 +103,39 @@ def test_a_bad_option_is_named(tiny, args, named):
 def test_a_bad_config_is_named(tmp_path, text, named):
     (tmp_path / "config.json").write_text(text)
     assert named in command("plan", tmp_path / "config.json", "--cluster", "H100").stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"model_type": "gemma3", "text_config": {"num_hidden_layers": 10**9}}, "text_config.num_hidden_layers"),
+        ({"model_type": "gpt2", "n_layer": 1001}, "n_layer"),
+        ({"model_type": "xlstm", "num_blocks": 1e6}, "num_blocks"),
+        ({"model_type": "llama", "towers": [{"depths": [2, 5000]}]}, "towers.depths"),
+    ],
+)
+def test_too_many_layers_are_refused_wherever_the_config_has_them(tmp_path, monkeypatch, settings, named):
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    monkeypatch.setattr(model, "cached_file", lambda _, name: tmp_path / name)
+    for name in (tmp_path, "on/the-hub"):
+        assert f"its {named} is " in command("plan", name, "--cluster", "H100").stderr
+
+
+def test_layers_are_counted_as_they_are_made_and_a_width_is_no_depth(tiny, monkeypatch):
+    depth.check_settings({"vocab_size_per_layer_input": 262144, "block_size": 2048, "index_topk_blocks": 2048})
+    monkeypatch.setattr(depth, "MOST_LAYERS", 3)
+    model.from_config(AutoConfig.from_pretrained(tiny, n_layer=3), "it", torch.float32)
+    with pytest.raises(snugfit.SnugfitError, match="more than 3 layers"):
+        model.from_config(AutoConfig.from_pretrained(tiny, n_layer=4), "it", torch.float32)
+
+
+def test_control_codes_in_a_path_or_a_config_are_shown_as_text(tiny, tmp_path):
+    path = tmp_path / "\x1b]0;title\x07[red]\n\udcff.json"
+    path.write_bytes((tiny / "config.json").read_bytes())
+    assert r"\x1b]0;title\x07[red]\n\udcff.json, " in command("plan", path, "--cluster", "cpu").stdout
+    path.write_text(json.dumps({"model_type": "\x1b[2J\x9b"}))
+    message = command("plan", path, "--cluster", "cpu").stderr
+    assert r"\x1b[2J\x9b" in message and message.replace("\n", "").isprintable()
 
 
 def test_an_output_does_not_replace_an_input_or_another_output(tiny, tmp_path):

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from snugfit.errors import BudgetError, RankLostError
+from snugfit.escaping import printable, printable_lines
 from snugfit.units import format_bytes
 
 _LINES_IN_A_LOG = 10
@@ -22,12 +23,12 @@ def is_terminal() -> bool:
 
 def say(text: str = "") -> None:
     if _is_rank_0():
-        _console().print(text)
+        _console().print(printable_lines(text))
 
 
 def fact(label: str, text: str) -> None:
     """One line in the columns of a plan's summary."""
-    say(f"{label:<13}{text}")
+    say(f"{label:<13}{printable(text)}")
 
 
 def failure(error: Exception) -> None:
@@ -38,7 +39,7 @@ def failure(error: Exception) -> None:
     if isinstance(error, BudgetError):
         least = format_bytes(error.minimum).replace(" ", "")
         lines.append(f"Give --memory {least} or more, or lower --batch or --seq.")
-    _console(stderr=True).print("\n".join(lines))
+    _console(stderr=True).print(printable_lines("\n".join(lines)))
 
 
 @contextlib.contextmanager

@@ -57,7 +57,8 @@ def finetune(job: Job) -> None:
         if checkpoints and done:
             checkpoints.load(done, model, optimizer)
             optimizer.param_groups[0]["lr"] = job.lr
-            display.fact("resumed", f"after step {done}\n")
+            display.fact("resumed", f"after step {done}")
+            display.say()
         if done < job.steps:
             outcome = _train(job, place, step, optimizer, rows, checkpoints, done)
             _compare(step.plan, outcome, ranks.largest(outcome.peak_memory))
@@ -111,7 +112,8 @@ def _compile(job: Job, place: Place, model: nn.Module, make_optimizer: MakeOptim
     except ValueError as error:  # an option that this machine cannot serve, such as Inductor without a compiler
         raise JobError(str(error)) from error
     display.say(str(step.plan))
-    display.fact("compiled in", f"{format_seconds(time.perf_counter() - start)}\n")
+    display.fact("compiled in", format_seconds(time.perf_counter() - start))
+    display.say()
     return step
 
 

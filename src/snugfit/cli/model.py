@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Iterator
@@ -18,20 +19,29 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import cached_file
 
-from snugfit.cli import builtin
+from snugfit.cli import builtin, depth
 from snugfit.cli.job import JobError
+from snugfit.escaping import printable_lines
 from snugfit.lazy import LazyInitContext
 from snugfit.units import format_bytes
 
-_MOST_CONFIG_BYTES, _MOST_LAYERS = 16 << 20, 1000
+_MOST_CONFIG_BYTES = 16 << 20
 
 
 def quieten_transformers(keep_bars: bool) -> None:
     """Each rank would repeat its warnings, and those that matter here are errors below."""
     transformers.logging.set_verbosity_error()
+    for handler in logging.getLogger("transformers").handlers:
+        handler.addFilter(_escaped)
     if not keep_bars:
         transformers.logging.disable_progress_bar()
+
+
+def _escaped(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable_lines(record.getMessage()), None
+    return True
 
 
 def load_config(name: str | None, seq: int, may_be_a_file: bool = False) -> PreTrainedConfig:
@@ -57,7 +67,7 @@ def positions(config: PreTrainedConfig) -> int:
 
 
 def from_config(config: PreTrainedConfig, name: str, dtype: torch.dtype) -> PreTrainedModel:
-    with _opening(name):
+    with _opening(name), depth.limited():
         return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).train()
 
 
@@ -81,7 +91,7 @@ def load_model(name: str | None, config: PreTrainedConfig) -> PreTrainedModel:
     """In float32 whatever the checkpoint holds, since 16-bit weights would round most of AdamW's updates away."""
     if name is None:
         return from_config(config, "the built-in model", torch.float32)
-    with _opening(f"the weights of {name}"):
+    with _opening(f"the weights of {name}"), depth.limited():
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
@@ -98,20 +108,24 @@ def move(model: torch.nn.Module, device: torch.device) -> None:
 
 def _read_config(name: str) -> PreTrainedConfig:
     if not os.path.exists(name):
+        _read_settings(Path(cached_file(name, "config.json") or ""))
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
-    path = Path(name, "config.json") if os.path.isdir(name) else Path(name)
-    if path.stat().st_size > _MOST_CONFIG_BYTES:
-        raise ValueError(f"{path.name} is larger than {format_bytes(_MOST_CONFIG_BYTES)}, the limit for a config")
-    settings = json.loads(path.read_bytes())  # transformers would stumble over a byte-order mark
-    if not isinstance(settings, dict) or "model_type" not in settings:
-        raise ValueError(f"{path.name} has no model_type")
-    if any("layer" in key and isinstance(value, int) and value > _MOST_LAYERS for key, value in settings.items()):
-        raise ValueError(f"{path.name} has more than {_MOST_LAYERS:,} layers, which is the limit")
-    with tempfile.TemporaryDirectory() as folder:
+    settings = _read_settings(Path(name, "config.json") if os.path.isdir(name) else Path(name))
+    with tempfile.TemporaryDirectory() as folder:  # transformers would stumble over a byte-order mark
         Path(folder, "config.json").write_text(json.dumps(settings), encoding="utf-8")
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config.name_or_path = name
     return config
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > _MOST_CONFIG_BYTES:
+        raise ValueError(f"{path.name} is larger than {format_bytes(_MOST_CONFIG_BYTES)}, the limit for a config")
+    settings = json.loads(path.read_bytes())
+    if not isinstance(settings, dict) or "model_type" not in settings:
+        raise ValueError(f"{path.name} has no model_type")
+    depth.check_settings(settings)
+    return settings
 
 
 def _check_path(name: str) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from snugfit.cost.kernels import Costs
 from snugfit.cost.simulator import live_values
+from snugfit.escaping import printable
 from snugfit.graph.nodes import COLLECTIVES, Primitive, family, first, is_backward, producer, spec
 from snugfit.graph.schedule import Phase, Schedule, Step
 from snugfit.search.choice import Choice
@@ -76,7 +77,8 @@ class Anatomy:
 
 
 def collapsed(path: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
+    """A module's path as it is shown."""
+    return printable(re.sub(r"(?<![^.])\d+(?![^.])", "*", path))
 
 
 def peak_by_kind(choice: Choice, with_kept: int = 0) -> dict[str, int]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from snugfit.escaping import printable_lines
 from snugfit.report import files
 from snugfit.report.anatomy import Anatomy
 from snugfit.report.writing import write_whole
@@ -69,7 +70,7 @@ class Plan(_Figures):
         """Write one HTML file that works offline."""
         from snugfit.report.page import render  # importing matplotlib takes half a second
 
-        write_whole(path, render(self, self.dissect(True)))
+        write_whole(path, printable_lines(render(self, self.dissect(True))))
 
     def lines(self) -> dict[str, str]:
         speed = f", {self.tokens / self.step_time:,.0f} tokens a second" if self.tokens else ""
@@ -80,7 +81,8 @@ class Plan(_Figures):
         }
 
     def __str__(self) -> str:
-        return "\n".join(f"{label:<13}" + text.replace("\n", "\n" + " " * 13) for label, text in self.lines().items())
+        lines = (f"{label:<13}" + text.replace("\n", "\n" + " " * 13) for label, text in self.lines().items())
+        return printable_lines("\n".join(lines))
 
     def __repr__(self) -> str:
         return f"<Plan: {format_bytes(self.peak_memory)}, about {format_seconds(self.step_time)} a step>"

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
+from snugfit.escaping import printable
+
 WeightDims: TypeAlias = tuple[int | None, ...]  # the dim that each axis splits, if any
 Pin: TypeAlias = Mapping[str, Any]  # a pattern of names to a placement for each axis
 
@@ -41,11 +43,13 @@ def pinned(model: nn.Module, pin: Pin | None, axes: int) -> dict[str, WeightDims
         for name in names:
             shape = list(parameters[name].shape)
             if not all(dim is None or -len(shape) <= dim < len(shape) for dim in dims):
-                raise ValueError(f"pin gives {pattern!r} {placements}, but {name} of shape {shape} has no such dim")
+                raise ValueError(
+                    f"pin gives {pattern!r} {placements}, but {printable(name)} of shape {shape} has no such dim"
+                )
             own = tuple(dim and dim % len(shape) for dim in dims)
             earlier, other = found.setdefault(first_names[id(parameters[name])], (own, pattern))
             if earlier != own:
-                raise ValueError(f"pin gives {name} two layouts, through {other!r} and through {pattern!r}")
+                raise ValueError(f"pin gives {printable(name)} two layouts, through {other!r} and through {pattern!r}")
     return {name: dims for name, (dims, _) in found.items()}
 
 
