@@ -93,7 +93,7 @@ def test_a_bad_option_is_named(tiny, args, named):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ("{", "cannot open"),
+        ("{", "is not valid JSON"),
         ("[]", "no model_type"),
         ('{"model_type": "llama", "num_hidden_layers": 1000000}', "1,000 layers"),
         ("{}" + " " * model._MOST_CONFIG_BYTES, "the limit"),

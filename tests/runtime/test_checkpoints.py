@@ -1,4 +1,6 @@
 import re
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -63,7 +65,10 @@ def refused_by_all(mesh, folder):
         path.write_bytes(zeroed(path.read_bytes()))
     with pytest.raises(OSError, match=re.escape(f"{path} is damaged")):
         load(folder, *trained(mesh))
+    full = mock.patch("torch.save", side_effect=OSError("No space left on device"))
+    with full if mesh.get_rank() == 1 else nullcontext(), pytest.raises(OSError, match="No space"):
+        save(folder / "next", *trained(mesh))
 
 
-def test_damage_that_one_rank_finds_is_raised_by_all(two_ranks, tmp_path):
+def test_damage_or_a_full_disk_that_one_rank_finds_is_raised_by_all(two_ranks, tmp_path):
     two_ranks(refused_by_all, tmp_path)

@@ -121,7 +121,10 @@ def _read_config(name: str) -> PreTrainedConfig:
 def _read_settings(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _MOST_CONFIG_BYTES:
         raise ValueError(f"{path.name} is larger than {format_bytes(_MOST_CONFIG_BYTES)}, the limit for a config")
-    settings = json.loads(path.read_bytes())
+    try:
+        settings = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path.name} is not valid JSON: {error}") from error
     if not isinstance(settings, dict) or "model_type" not in settings:
         raise ValueError(f"{path.name} has no model_type")
     depth.check_settings(settings)

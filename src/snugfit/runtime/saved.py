@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from torch import Tensor
 
 from snugfit import _torch
+from snugfit.escaping import printable
 from snugfit.graph.nodes import Slot
 from snugfit.runtime.checksums import Checksums
 from snugfit.runtime.routine import Owned, Routine
@@ -50,7 +51,7 @@ class SavedTensors:
 
 
 def _changed(owned: Owned) -> RuntimeError:
-    name = owned.name if isinstance(owned, Slot) else "an output"
+    name = printable(owned.name) if isinstance(owned, Slot) else "an output"
     return RuntimeError(
         f"{name} was changed in place after forward, and backward needs its earlier value. Change it after backward, "
         "or before forward"
