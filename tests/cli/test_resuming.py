@@ -109,13 +109,14 @@ def test_only_the_runs_own_files_are_deleted_and_the_first_releases_checkpoint_r
         assert "step-3/run.json is missing or damaged" in refusal(*job, "--checkpoints", tmp_path)
 
 
-def test_a_run_goes_on_from_its_own_model_wherever_it_is_and_from_no_other(run, refusal, job, tiny, eager, tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_run_goes_on_from_its_own_model_and_from_no_other(device, run, refusal, job, tiny, eager, tmp_path):
     ours, other = (shutil.copytree(tiny, tmp_path / name) for name in ("ours", "other"))
     model = AutoModelForCausalLM.from_pretrained(tiny)
     model.lm_head.weight.data[-1, -1] += 1
     model.save_pretrained(other)
     options = [*job[1:], "--checkpoints", tmp_path / "run"]
-    run(ours, *options, "--steps", 1, "--save", ours)
+    assert f"tokens on {device}" in run(ours, *options, "--steps", 1, "--save", ours).stdout
 
     before = tree(tmp_path)
     assert "it began with another model's weights" in refusal(other, *options, "--save", other)

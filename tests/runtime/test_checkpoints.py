@@ -72,3 +72,8 @@ def refused_by_all(mesh, folder):
 
 def test_damage_or_a_full_disk_that_one_rank_finds_is_raised_by_all(two_ranks, tmp_path):
     two_ranks(refused_by_all, tmp_path)
+
+
+@pytest.mark.gpu
+def test_it_is_raised_on_all_gpus_too(two_gpus, tmp_path):
+    two_gpus(refused_by_all, tmp_path)
