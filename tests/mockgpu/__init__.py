@@ -3,6 +3,7 @@
     __main__.py     `python -m tests.mockgpu ARGUMENTS` is `python ARGUMENTS` on the mock
     build.py        compiles `driver/`, which stands in for the driver, cuBLAS, cuDNN and NCCL
     kernels.py      has the CPU compute each op's values, with `substitutes.py` for those that it lacks
+    fills.py        the few values that there are without those
     triton_math.py  completes Triton's interpreter
 
 Device memory is host memory that is mapped only when it is touched, and a launch does nothing. So without values a
@@ -48,3 +49,7 @@ def autoload():
 
         kernels.install()
         triton_math.install()
+    else:
+        from tests.mockgpu import fills
+
+        fills.install()
