@@ -52,7 +52,7 @@ def test_recomputation_and_frees_can_be_seen():
 def test_each_distinct_segment_is_compiled_once(monkeypatch):
     compiled, compile_ = [], inductor._start_compiling
     monkeypatch.setattr(
-        inductor, "_start_compiling", lambda kernel, sizes: compiled.append(kernel) or compile_(kernel, sizes)
+        inductor, "_start_compiling", lambda kernel, *rest: compiled.append(kernel) or compile_(kernel, *rest)
     )
     model, x = stack(6, 24), torch.randn(512, 24)
     reference = copy.deepcopy(model)

@@ -31,3 +31,25 @@ def test_ops_that_mind_the_layout_get_their_own_back(frozen):
 def test_an_output_has_the_layout_that_eager_gives():
     model, x = nn.Conv2d(3, 4, 1), torch.randn(2, 3, 4, 4)
     assert snugfit.compile(model, (x,), backend="inductor")(x).stride() == model(x).stride()
+
+
+class AfterAttention(nn.Module):
+    """Tokens viewed as an image are channels-last, with a stride for one image that misleads kernels."""
+
+    def __init__(self, norm):
+        super().__init__()
+        self.first, self.mix, self.norm = nn.Conv2d(8, 8, 3, padding=1), nn.Linear(8, 8), norm
+
+    def forward(self, x):
+        image = self.first(x)
+        mixed = self.mix(image.flatten(2).transpose(1, 2)).transpose(1, 2).reshape(image.shape)
+        return (self.norm(mixed + image) * x).sum()
+
+
+@pytest.mark.parametrize("norm", [nn.GroupNorm(2, 8), nn.BatchNorm2d(8), nn.InstanceNorm2d(8, affine=True)], ids=repr)
+def test_a_norm_of_one_image_has_the_true_gradient(norm):
+    """Eager's own batch norm can be misled, so the oracle gets a contiguous image."""
+    model, x = AfterAttention(norm).double(), torch.randn(1, 8, 4, 4).double()
+    reference = copy.deepcopy(model)
+    reference.norm.register_forward_pre_hook(lambda _, args: args[0].contiguous())
+    oracle.assert_same_backward(snugfit.compile(model, (x,), backend="eager"), reference, x)

@@ -26,6 +26,7 @@ from torch._subclasses.fake_tensor import (
     in_kernel_invocation_manager,
 )
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import statically_known_true as is_always
 
 # Nested containers, including those that libraries such as transformers register.
 from torch.utils import _pytree as pytree
@@ -47,6 +48,7 @@ __all__ = [
     "PythonPrinter",
     "TorchDispatchMode",
     "enable_python_dispatcher",
+    "is_always",
     "modes_off",
     "pytree",
 ]

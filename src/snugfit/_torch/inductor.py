@@ -36,9 +36,9 @@ def trace(function: Callable[..., Any], inputs: Sequence[Any]) -> fx.GraphModule
 
 
 def start_compiling(
-    module: fx.GraphModule, inputs: Sequence[Any], strides: Sequence[Any], sizes: SymbolicSizes, options: dict[str, Any]
+    module: fx.GraphModule, inputs: Sequence[Any], sizes: SymbolicSizes, options: dict[str, Any]
 ) -> tuple[Callable[[list[Any]], Sequence[torch.Tensor]], str]:
-    """Compile a functional graph whose outputs must have the given strides, through Inductor's disk cache.
+    """Compile a functional graph through Inductor's disk cache. Its outputs keep their traced strides.
 
     Returns the function, for `finish_compiling`, and the source of its wrapper. Meanwhile the C++ compiler works in the
     background. The public entry would wait, and adds AOTAutograd's wrappers, which cost time on every call.
@@ -48,9 +48,9 @@ def start_compiling(
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.compile_fx import compile_fx_inner
 
-    module.graph.output_node().meta.update(
-        user_visible_output_idxs=list(range(len(strides))), original_output_strides=list(strides)
-    )
+    output: Any = module.graph.output_node()
+    strides = [each.meta["val"].stride() for each in output.args[0]]
+    output.meta.update(user_visible_output_idxs=list(range(len(strides))), original_output_strides=strides)
     on_cpu = not any(getattr(node.meta.get("val"), "is_cuda", False) for node in module.graph.nodes)
     not_waiting = mock.patch.object(AsyncCompile, "wait", lambda *_: None) if on_cpu else contextlib.nullcontext()
     with config.patch(options), tracing(TracingContext(sizes.mode)), not_waiting, _only_whole_libraries():

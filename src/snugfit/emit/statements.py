@@ -5,6 +5,7 @@ import keyword
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -14,11 +15,11 @@ from torch import fx
 from snugfit._torch import OpOverload
 from snugfit.emit import products
 from snugfit.graph import sizes
-from snugfit.graph.nodes import IN_PLACE, Primitive, aten, family, first, is_view, results
-from snugfit.graph.spec import dense
+from snugfit.graph.nodes import IN_PLACE, Primitive, aten, family, first, is_view, results, spec
+from snugfit.graph.spec import channels_last_order, dense, restrided
 
 # What generated code may refer to without defining it.
-GLOBALS = {"aten": aten, "dense": dense, "math": math, "products": products, "torch": torch}
+GLOBALS = {"aten": aten, "dense": dense, "math": math, "products": products, "restrided": restrided, "torch": torch}
 
 _VIEW_METHODS: dict[Any, str] = {
     aten.t.default: "t",
@@ -30,6 +31,11 @@ _VIEW_METHODS: dict[Any, str] = {
 }
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
 _DEFAULT_OPTIONS = {"layout": torch.strided, "pin_memory": False}
+
+
+@dataclass(frozen=True)
+class _Code:
+    text: str
 
 
 class Names:
@@ -75,9 +81,10 @@ class Printer:
         self._inline_views, self._foreign = inline_views, foreign
         self.symbols: set[str] = set()  # those printed so far
 
-    def assignment(self, op: fx.Node, in_place: bool = False) -> str:
+    def assignment(self, op: fx.Node, in_place: bool = False, is_alone: bool = False) -> str:
         callee = self.callee(IN_PLACE[op.target] if in_place else op.target)
-        call = self.call(f"products.{family(op).__name__}" if op.meta.get("tuned") else callee, op.args, op.kwargs)
+        args = [self._for_a_kernel(each) for each in op.args] if is_alone and "orders" in op.meta else op.args
+        call = self.call(f"products.{family(op).__name__}" if op.meta.get("tuned") else callee, args, op.kwargs)
         return call if op.meta["spec"] is None else f"{self.targets(op)} = {call}"
 
     def statements(self, op: fx.Node, in_place: bool = False) -> list[str]:
@@ -85,7 +92,7 @@ class Printer:
         orders = {} if in_place else op.meta.get("orders", {})
         names = {index: self._variable(value) for index, value in enumerate(results(op)) if value and index in orders}
         return [
-            self.assignment(op, in_place),
+            self.assignment(op, in_place, is_alone=True),
             *(f"{name} = dense({name}, {list(orders[i])})" for i, name in names.items()),
         ]
 
@@ -94,6 +101,8 @@ class Printer:
         return unpacked(names) if isinstance(op.meta["spec"], tuple) else names[0]
 
     def expression(self, value: Any) -> str:
+        if isinstance(value, _Code):
+            return value.text
         if isinstance(value, fx.Node):
             return self._view(value) if self._inline_views and is_view(value) else self._variable(value)
         if isinstance(value, tuple) and self._foreign:  # a user's function may tell it from a list
@@ -114,6 +123,12 @@ class Printer:
 
     def listed(self, values: Iterable[Any]) -> str:
         return ", ".join(map(self.expression, values))
+
+    def _for_a_kernel(self, value: Any) -> Any:
+        if not isinstance(value, fx.Node) or spec(value).ndim not in (4, 5) or spec(value).is_contiguous:
+            return value
+        is_channels_last = spec(value).is_dense(channels_last_order(spec(value).ndim))
+        return _Code(f"restrided({self.expression(value)})") if is_channels_last else value
 
     def _view(self, node: fx.Node) -> str:
         method = self._reshape if node.target is aten.view.default else _VIEW_METHODS.get(node.target)

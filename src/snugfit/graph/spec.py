@@ -101,3 +101,18 @@ def dense(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     if tensor.permute(tuple(order)).is_contiguous():
         return tensor
     return empty_in_order(tensor, tensor.shape, order).copy_(tensor)
+
+
+def channels_last_order(ndim: int) -> tuple[int, ...]:
+    return 0, *range(2, ndim), 1
+
+
+def restrided(image: torch.Tensor) -> torch.Tensor:
+    """A view of a channels-last image with the usual strides for its dims of size 1, which views set as they please.
+
+    Kernels infer the layout from those too. Misled, group norm raises and batch norm gives wrong gradients.
+    """
+    order = channels_last_order(image.ndim)
+    if 1 not in image.shape or not image.permute(order).is_contiguous():
+        return image
+    return image.as_strided(image.shape, dense_strides(image.shape, order))
