@@ -2,13 +2,14 @@
 
 import linecache
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
+from snugfit._torch.flags import kernel_flags
 from snugfit.emit.layout import definition
 from snugfit.emit.statements import GLOBALS, Names, Printer, unpacked
 from snugfit.graph.nodes import family, is_item, producer, spec
@@ -28,6 +29,7 @@ class Kernel:
     outputs: tuple[Spec, ...]
     symbols: tuple[str, ...]
     device: torch.device
+    flags: Hashable
 
     @classmethod
     def of(cls, step: Step, device: torch.device) -> "Kernel":
@@ -46,7 +48,8 @@ class Kernel:
         body.append(f"return {unpacked([variable(value) for value in step.writes])}")
         inputs, outputs = tuple(map(spec, step.reads)), tuple(map(spec, step.writes))
         in_specs = names_in(*(size for tensor in inputs + outputs for size in tensor.shape + tensor.stride))
-        return cls(parameters, tuple(body), inputs, outputs, tuple(sorted(printer.symbols | in_specs)), device)
+        symbols = tuple(sorted(printer.symbols | in_specs))
+        return cls(parameters, tuple(body), inputs, outputs, symbols, device, kernel_flags())
 
     def source(self, name: str) -> str:
         return definition(name, self.parameters + self.symbols, self.body)

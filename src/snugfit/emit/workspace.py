@@ -21,8 +21,8 @@ from snugfit.graph.spec import Spec
 from snugfit.lazy import is_lazy
 from snugfit.progress import Say
 
-# Results of earlier runs, which hold for the same kernel, sizes and threads.
-_measured: dict[tuple[Kernel, tuple[int, ...], int], int | None] = {}
+# Results of earlier runs, which hold for the same kernel and sizes.
+_measured: dict[tuple[Kernel, tuple[int, ...]], int | None] = {}
 
 # On a GPU, a kernel that rejects its values ends the process. These may reject any, and the next a weight's.
 _UNTRIED = (aten._assert_async, aten.repeat_interleave)
@@ -75,7 +75,7 @@ class Workspaces:
             segment(kernel, torch.get_num_threads()).finish(costs.sizes)
 
     def _rise(self, step: Step, kernel: Kernel, sizes: Sizes) -> int | None:
-        key = (kernel, tuple(sizes[name] for name in kernel.symbols), torch.get_num_threads())
+        key = kernel, tuple(sizes[name] for name in kernel.symbols)
         if key not in _measured:
             _measured[key] = self._trial(step, kernel, sizes)
         return _measured[key]
@@ -96,8 +96,10 @@ class Workspaces:
                 self._made_up(tensor, sizes, any_values and (not may_write or index > 0))
                 for index, tensor in enumerate(kernel.inputs)
             ]
-            function = kernel.function()
-            return meter.rise(lambda: function(*inputs, *(sizes[name] for name in kernel.symbols)))
+            run = functools.partial(kernel.function(), *inputs, *(sizes[name] for name in kernel.symbols))
+            if self._device.type == "cuda":  # a first run may set up cuBLAS's workspace, or time cuDNN's algorithms
+                run()
+            return meter.rise(run)
         return None
 
     def _made_up(self, tensor: Spec, sizes: Sizes, may_borrow: bool) -> torch.Tensor:
