@@ -22,6 +22,7 @@ from snugfit.errors import BudgetError, PlanError, RankMismatchError
 from snugfit.graph.nodes import Slot
 from snugfit.graph.sizes import Sizes
 from snugfit.graph.spec import Spec
+from snugfit.runtime import blas
 from snugfit.runtime.ranks import Occasion, Ranks
 from snugfit.runtime.routine import Owned, Routine
 from snugfit.runtime.saved import SavedTensors
@@ -65,6 +66,7 @@ class Run:
 
     def forward(self, device: torch.device) -> Sequence[Any]:
         """The outputs, attached to autograd."""
+        blas.make_room(device)
         with torch.no_grad(), _torch.autocast_off():
             outputs = [out.detach() if isinstance(out, Tensor) else out for out in next(self._code)]
         if not self.routine.stages:
@@ -164,6 +166,7 @@ class _Outputs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Any, ...]:
         ctx.run.receive(tangents)
+        blas.make_room(ctx.link.device)
         return None, None, ctx.link  # on the step's device, so that the whole chain runs on that device's thread
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
-from snugfit.emit.inductor import segment
+from snugfit.emit.alignment import at_any_address
 from snugfit.emit.kernel import execute
 from snugfit.emit.program import HELPERS, Source
 from snugfit.graph.nodes import Primitive, Slot, aten, first, is_backward, result_of, slot_of, storage
@@ -35,7 +35,7 @@ class Routine:
 def load(source: Source, choices: Choices, device: torch.device) -> tuple[Routine, Routine]:
     """The routines for a call that finds no gradients, and for one that accumulates."""
     namespace = execute(source.text, {"device": device} | {name: getattr(pieces, name) for name in HELPERS})
-    namespace |= {name: segment(kernel, torch.get_num_threads()) for name, kernel in source.segments.items()}
+    namespace |= {name: at_any_address(kernel) for name, kernel in source.segments.items()}
     names = list(choices.schedules())
     return _routine(namespace[names[0]], choices.fresh), _routine(namespace[names[-1]], choices.accumulating)
 
