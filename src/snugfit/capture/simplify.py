@@ -4,7 +4,7 @@ import torch
 from torch import fx
 
 from snugfit._torch import OpOverload
-from snugfit.graph.edit import remove_unused
+from snugfit.graph.edit import add_call, remove_unused, set_argument
 from snugfit.graph.nodes import arguments, aten, first, is_view, results, spec, storage
 from snugfit.graph.step import StepGraph
 
@@ -35,6 +35,7 @@ def simplify(step: StepGraph) -> None:
             )
         elif isinstance(node.meta["spec"], tuple) and isinstance(node.target, OpOverload):
             _drop_masked_results(node)
+            _drop_unread_seeds(node)
         same = _equivalent(node, step)
         # The caller may change an output in place, so a copy that is returned stays one.
         if same and node not in returned:
@@ -48,6 +49,17 @@ def _drop_masked_results(op: fx.Node) -> None:
         if item and not wanted and not item.users:
             op.graph.erase_node(item)
             op.meta["spec"] = (*op.meta["spec"][:index], None, *op.meta["spec"][index + 1 :])
+
+
+def _drop_unread_seeds(op: fx.Node) -> None:
+    """Without dropout, CUDA's attention ignores the seeds from its forward, which would tie both to the same chunks."""
+    given = arguments(op)
+    for name in ("philox_seed", "philox_offset") if given.get("dropout_p") == 0 else ():
+        if isinstance(seed := given.get(name), fx.Node):
+            like = spec(seed)
+            with op.graph.inserting_before(op):
+                options = {"dtype": like.dtype, "device": like.device}
+                set_argument(op, name, add_call(op.graph, aten.empty.memory_format, [like.shape], like, op, **options))
 
 
 def _before_reshapes(node: fx.Node) -> fx.Node:

@@ -82,7 +82,7 @@ def _attention_arguments(op: Op) -> tuple[dict[str, str], dict[str, Size]]:
     for name, value in op.tensors_by_name().items():
         if name in ("attn_mask", "attn_bias"):
             given[name] = broadcast(value, (batch, heads, queries, keys), "bhq_").replace("h", head).replace("q", query)
-        elif name.startswith(("philox", "cum_seq")):
+        elif name.startswith("cum_seq") or (name.startswith("philox") and op.dropout_p):
             given[name] = "*"
     return given, {"h": key_heads}
 
