@@ -16,7 +16,7 @@ from snugfit.capture.functionalize import functionalized
 from snugfit.capture.origins import foreign_kernel, user_line
 from snugfit.capture.recording import Recording, Subject, record
 from snugfit.capture.side_effects import refuse_kept_results, watch_results
-from snugfit.capture.stand_in_kernels import GpuAttention
+from snugfit.capture.stand_in_kernels import as_on_a_gpu
 from snugfit.capture.state import ModelState, Reads
 from snugfit.capture.structure import Structure
 from snugfit.capture.subclasses import refuse_subclass
@@ -121,7 +121,7 @@ def _on_stand_ins(
             dims = request.batch_dims
             if form.same_as == index or (dims and dims[index] != dims[form.same_as]):
                 fakes[Slot("input", index, name)] = _fake_input(form, shape)
-        with _torch.enable_python_dispatcher(), GpuAttention() if request.for_absent_gpu else contextlib.nullcontext():
+        with _torch.enable_python_dispatcher(), as_on_a_gpu() if request.for_absent_gpu else contextlib.nullcontext():
             yield Subject(request.model, request.forward, request.state, request.form, fakes, with_backward)
 
 

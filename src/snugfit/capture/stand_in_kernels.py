@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from snugfit import _torch
+from snugfit._torch.autocast import cuda_rules_on_the_cpu
 from snugfit.graph.nodes import aten
 
 ATTENTION_OPTIONS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -40,7 +41,14 @@ def traceable_paths(model: nn.Module) -> Iterator[None]:
         yield
 
 
-class GpuAttention(TorchFunctionMode):
+@contextlib.contextmanager
+def as_on_a_gpu() -> Iterator[None]:
+    """A context in which tensors on the CPU take the paths that would cost what a GPU's do."""
+    with cuda_rules_on_the_cpu(), _GpuAttention():
+        yield
+
+
+class _GpuAttention(TorchFunctionMode):
     """With dropout, a CPU builds all of attention's scores. A GPU does not, and costs what the CPU does without it."""
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
