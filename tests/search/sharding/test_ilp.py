@@ -37,6 +37,33 @@ def test_the_solver_equals_brute_force_on_random_problems(seed, count, density):
     assert cost_of(ilp.minimise(own, joint), own, joint) == pytest.approx(brute_force(own, joint))
 
 
+def colouring(colours):
+    """Four variables that must all differ. Its relaxation is met by spreading each evenly over its options."""
+    differ = np.where(np.eye(colours), np.inf, 0)
+    return [np.arange(colours)] * 4, [(i, j, differ) for i, j in itertools.combinations(range(4), 2)]
+
+
+@pytest.mark.parametrize("left", [lambda size: None, np.zeros, lambda size: np.full(size, 0.25)])
+def test_a_solver_that_runs_out_of_time_still_gives_a_legal_answer(monkeypatch, left):
+    def milp(c, options, real=ilp.optimize.milp, **program):
+        if "time_limit" in options:
+            return ilp.optimize.OptimizeResult(status=1, x=left(len(c)), message="Time limit reached")
+        return real(c, options=options, **program)
+
+    monkeypatch.setattr(ilp.optimize, "milp", milp)
+    assert sorted(ilp.minimise(*colouring(4))) == [0, 1, 2, 3]
+
+
+def test_a_solver_that_fails_or_finds_no_legal_answer_is_an_error(monkeypatch):
+    for problem in (colouring(3), ([np.zeros(2)] * 2, [(0, 1, np.full((2, 2), np.inf))])):
+        with pytest.raises(snugfit.PlanError, match="no legal sharding"):
+            ilp.minimise(*problem)
+    failure = ilp.optimize.OptimizeResult(status=4, x=None, message="out of luck")
+    monkeypatch.setattr(ilp.optimize, "milp", lambda **_: failure)
+    with pytest.raises(snugfit.PlanError, match=r"HiGHS.*out of luck"):
+        ilp.minimise(*colouring(4))
+
+
 class Done(Exception):
     pass
 

@@ -9,21 +9,26 @@ That removes the chains of views and pointwise ops, which are most of a graph. T
     y[i, j, a, b] >= 0                   sum over b of y[i, j, a, b] = x[i, a],  and likewise over a.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import optimize, sparse
+
+from snugfit.errors import PlanError
 
 Pair: TypeAlias = tuple[int, int, np.ndarray]
 
 _SCALE = 1e6  # the objective's size for the solver, whose tolerances are absolute
 _GAP = 1e-6
 _PATIENCE = 20.0  # seconds, after which the best answer so far is taken
+_NO_CHOICE = "the step has no legal sharding on this mesh, with these pins and sharding rules"
+_OPTIMAL, _INFEASIBLE = 0, 2  # of HiGHS's statuses, as SciPy numbers them
 
 
 def minimise(own: Sequence[np.ndarray], joint: Iterable[Pair]) -> list[int]:
-    """An infinite cost forbids. At least one choice must be allowed."""
+    """An infinite cost forbids, and the answer is never a forbidden choice. If all are, it raises `PlanError`."""
+    joint = list(joint)
     costs = {index: np.array(each, dtype=float) for index, each in enumerate(own)}
     edges: dict[int, dict[int, np.ndarray]] = {index: {} for index in costs}
     for pair in joint:
@@ -32,6 +37,9 @@ def minimise(own: Sequence[np.ndarray], joint: Iterable[Pair]) -> list[int]:
     picks = _solve(costs, edges) if costs else {}
     for index, neighbours, best in reversed(eliminated):
         picks[index] = int(best[tuple(picks[neighbour] for neighbour in neighbours)])
+    paid = [*(each[picks[i]] for i, each in enumerate(own)), *(cost[picks[i], picks[j]] for i, j, cost in joint)]
+    if not np.isfinite(paid).all():
+        raise PlanError(_NO_CHOICE)
     return [picks[index] for index in range(len(own))]
 
 
@@ -74,13 +82,13 @@ def _eliminate(
 def _solve(costs: dict[int, np.ndarray], edges: dict[int, dict[int, np.ndarray]]) -> dict[int, int]:
     starts = dict(zip(costs, np.cumsum([0, *map(len, costs.values())]).tolist(), strict=False))
     choices = sum(map(len, costs.values()))
-    objective = [cost - cost.min() for cost in costs.values()]
+    objective = list(map(_above_least, costs.values()))
     rows = [np.repeat(np.arange(len(costs)), list(map(len, costs.values())))]
     columns, signs = [np.arange(choices)], [np.ones(choices)]
     row, column = len(costs), choices
     pairs = [(i, j, cost) for i, around in edges.items() for j, cost in around.items() if i < j]
     for i, j, cost in pairs:
-        objective.append(cost.ravel() - cost.min())
+        objective.append(_above_least(cost.ravel()))
         for variable, option in zip((i, j), np.indices(cost.shape).reshape(2, -1), strict=True):
             own = np.arange(len(costs[variable]))
             rows += [row + option, row + own]
@@ -99,10 +107,27 @@ def _solve(costs: dict[int, np.ndarray], edges: dict[int, dict[int, np.ndarray]]
         "bounds": optimize.Bounds(0, allowed.astype(float)),
         "constraints": optimize.LinearConstraint(matrix, totals, totals),
     }
+    for found in _attempts(program, np.arange(column) < choices):
+        if found.x is not None and np.abs(found.x[:choices] - found.x[:choices].round()).max() <= 1e-6:
+            picks = {i: int(found.x[start : start + len(costs[i])].argmax()) for i, start in starts.items()}
+            # A solver that has stopped early may have left any point.
+            paid = [*(costs[i][pick] for i, pick in picks.items()), *(cost[picks[i], picks[j]] for i, j, cost in pairs)]
+            if np.isfinite(paid).all():
+                return picks
+    if found.status == _INFEASIBLE:
+        raise PlanError(_NO_CHOICE)
+    raise PlanError(f"HiGHS, the solver that chooses the sharding, failed: {found.message}")
+
+
+def _attempts(program: dict[str, Any], integers: np.ndarray) -> Iterator[optimize.OptimizeResult]:
+    """The solver's results, from the best that it may give to any that is legal."""
     # The relaxation is nearly always integral, and takes a fraction of the time.
-    found = optimize.milp(**program).x
-    if np.abs(found[:choices] - found[:choices].round()).max() > 1e-6:
-        options = {"mip_rel_gap": _GAP, "time_limit": _PATIENCE}
-        exact = optimize.milp(**program, integrality=np.arange(column) < choices, options=options).x
-        found = found if exact is None else exact
-    return {index: int(found[start : start + len(costs[index])].argmax()) for index, start in starts.items()}
+    if (relaxed := optimize.milp(**program, options={"time_limit": _PATIENCE})).status == _OPTIMAL:
+        yield relaxed
+    yield optimize.milp(**program, integrality=integers, options={"mip_rel_gap": _GAP, "time_limit": _PATIENCE})
+    # So wide a gap stops at the first legal answer. Presolve is the usual cause of a numerical failure.
+    yield optimize.milp(**program, integrality=integers, options={"mip_rel_gap": np.inf, "presolve": False})
+
+
+def _above_least(cost: np.ndarray) -> np.ndarray:
+    return cost - np.nan_to_num(cost.min(), posinf=0)  # type: ignore[no-any-return]
