@@ -1,19 +1,24 @@
 """The errors that snugfit raises for its users. Broken invariants are asserts instead."""
 
+import torch
+
+# Accelerate, Lightning and hand-written loops know an out-of-memory error by these words.
+_OUT_OF_MEMORY = "\nFor tools that retry with a smaller batch, this counts as CUDA out of memory."
+
 
 class SnugfitError(Exception):
     """Base of every error that snugfit raises on purpose."""
 
 
-class BudgetError(SnugfitError):
+class BudgetError(SnugfitError, torch.OutOfMemoryError):
     """The step does not fit in the memory given. `minimum` is a budget, in bytes, in which it does."""
 
     def __init__(self, message: str, minimum: int, peak_by_kind: dict[str, int] | None = None) -> None:
-        super().__init__(message)
-        self.minimum, self.peak_by_kind = minimum, peak_by_kind or {}
+        super().__init__(message + _OUT_OF_MEMORY)
+        self.message, self.minimum, self.peak_by_kind = message, minimum, peak_by_kind or {}
 
     def __reduce__(self) -> tuple[type["BudgetError"], tuple[object, ...]]:
-        return type(self), (str(self), self.minimum, self.peak_by_kind)
+        return type(self), (self.message, self.minimum, self.peak_by_kind)
 
 
 class CaptureError(SnugfitError):
