@@ -75,7 +75,7 @@ def test_compiling_changes_no_weight_buffer_or_random_state():
         ({"memory": "lots"}, ValueError, "'lots'"),
         ({"backend": "tvm"}, ValueError, "'tvm'"),
         ({"forward": "loss"}, TypeError, "forward must be a function"),
-        ({"optimizer": torch.optim.SGD([nn.Parameter(torch.ones(1))])}, TypeError, "Pass the class"),
+        ({"optimizer": "adamw"}, TypeError, "optimizer must be an optimizer"),
         ({"mesh": 2}, TypeError, "DeviceMesh"),
         ({"batch_dims": {"y": 0}}, ValueError, "'y'"),
         ({"args": torch.ones(3, 4)}, TypeError, r"args=\(x,\)"),

@@ -16,7 +16,7 @@ from snugfit.capture.forward_graph import forward_graph
 from snugfit.capture.pipeline import Request, record_forward
 from snugfit.capture.state import ModelState
 from snugfit.cost.cluster import Cluster
-from snugfit.cost.optimizer import MakeOptimizer
+from snugfit.cost.optimizer import GivenOptimizer
 from snugfit.emit.regions import Boundary, RegionCodeGen, canonical
 from snugfit.pipeline import Pipeline
 from snugfit.report.plan import Plan
@@ -35,7 +35,7 @@ def compile(
     memory: float | str | None = None,
     mesh: DeviceMesh | None = None,
     forward: Callable[..., Any] | None = None,
-    optimizer: MakeOptimizer | None = torch.optim.AdamW,
+    optimizer: GivenOptimizer | None = torch.optim.AdamW,
     backend: str | None = None,
     batch_dims: BatchDims | None = None,
     pin: Pin | None = None,
@@ -50,7 +50,7 @@ def compile(
         memory: Bytes for each device, as a number or as text such as "24GiB". By default, what is usable.
         mesh: A device mesh of any rank. Each rank passes its own rows, and the model sees the global batch.
         forward: `forward(model, *args, **kwargs)` is compiled in place of `model(*args, **kwargs)`.
-        optimizer: Makes an optimizer from parameters. It is used only to size the state and temporaries.
+        optimizer: An optimizer, several, or a function from parameters to those. A copy is stepped, to size it.
         backend: "inductor" or "eager". By default Inductor, where its toolchain is present.
         batch_dims: On a mesh, each input's batch dim where that is not 0, or None for an input that all ranks share.
         pin: Patterns of parameter names, each with the DTensor placements that those weights must have.
@@ -83,7 +83,7 @@ def plan(
     memory: float | str | None = None,
     cluster: Cluster | None = None,
     forward: Callable[..., Any] | None = None,
-    optimizer: MakeOptimizer | None = torch.optim.AdamW,
+    optimizer: GivenOptimizer | None = torch.optim.AdamW,
     batch_dims: BatchDims | None = None,
     pin: Pin | None = None,
 ) -> Plan:

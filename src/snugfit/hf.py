@@ -1,10 +1,8 @@
 """A transformers `Trainer` whose steps snugfit plans. Nothing else in the core imports this module."""
 
 import contextlib
-import functools
-import inspect
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -107,8 +105,7 @@ class Trainer(transformers.Trainer):
                 "optimizer_cls_and_kwargs=(torch.optim.Adafactor, {'lr': ...})"
             )
         options = {name: value for name, value in self._options.items() if is_training or name in ("memory", "backend")}
-        make = functools.partial(_optimizer_like, optimizer) if optimizer else None
-        step = api.compile(self.model, args, inputs, mesh=self._mesh, forward=_forward, optimizer=make, **options)
+        step = api.compile(self.model, args, inputs, mesh=self._mesh, forward=_forward, optimizer=optimizer, **options)
         setattr(self, "compiled" if is_training else "_evaluating", step)
         if is_training and self._optimizer_folder:
             checkpoints.load_optimizer(self._optimizer_folder, self.model, optimizer)
@@ -161,10 +158,3 @@ def _forward(model: nn.Module, /, *args: Any, only_the_loss: bool, **inputs: Any
     if not only_the_loss or (isinstance(outputs, dict) and "loss" not in outputs):
         return outputs
     return {"loss": outputs["loss"] if isinstance(outputs, dict) else outputs[0]}
-
-
-def _optimizer_like(optimizer: torch.optim.Optimizer, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-    accepted = inspect.signature(type(optimizer)).parameters
-    return type(optimizer)(
-        parameters, **{name: value for name, value in optimizer.defaults.items() if name in accepted}
-    )

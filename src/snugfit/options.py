@@ -13,7 +13,8 @@ from snugfit._torch import inductor
 from snugfit.capture.call import BatchDims, Call, CallForm
 from snugfit.cost.cluster import Cluster
 from snugfit.cost.device import Device, usable_memory
-from snugfit.cost.optimizer import MakeOptimizer
+from snugfit.cost.host import usable_host_memory
+from snugfit.cost.optimizer import GivenOptimizer, is_optimizer
 from snugfit.report.plan import Plan
 from snugfit.runtime import machine
 from snugfit.runtime.ranks import Alone, Ranks
@@ -29,7 +30,7 @@ class Given(NamedTuple):
 
     memory: float | str | None
     forward: Callable[..., Any] | None
-    optimizer: MakeOptimizer | None
+    optimizer: GivenOptimizer | None
     backend: str | None
     batch_dims: BatchDims | None
     pin: Pin | None
@@ -42,7 +43,7 @@ class Options:
     budget: int  # and no more than is usable
     usable: int
     forward: Callable[..., Any] | None
-    optimizer: MakeOptimizer | None
+    optimizer: GivenOptimizer | None
     backend: str
     batch_dims: BatchDims
     pins: Mapping[str, WeightDims]
@@ -151,7 +152,9 @@ def _agreed(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given, sh
         for tensor in (*model.parameters(), *model.buffers(), *call.tensors)
         if not lazy.is_lazy(tensor)
     )
-    usable = min(ranks.gather(usable_memory(device, held, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))))
+    sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    own = held + usable_host_memory(sharers) if device.type == "cpu" else usable_memory(device, held)
+    usable = min(ranks.gather(own))
     return Options(
         asked=asked,
         budget=min(asked or usable, usable),
@@ -174,10 +177,10 @@ def _check(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given) -> 
         raise ValueError("a saved plan places every weight itself, so give either plan or pin")
     if forward is not None and not callable(forward):
         raise TypeError(f"forward must be a function of the model and its inputs, not {type(forward).__name__}")
-    if optimizer is not None and not callable(optimizer):
+    if optimizer is not None and not is_optimizer(optimizer):
         raise TypeError(
-            f"optimizer must make an optimizer from parameters, and {type(optimizer).__name__} does not. "
-            "Pass the class, or something like functools.partial(torch.optim.AdamW, fused=True)"
+            "optimizer must be an optimizer, a list of them, or a function that makes them from parameters, "
+            f"not {type(optimizer).__name__}"
         )
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS} or None, not {backend!r}")

@@ -8,7 +8,8 @@ from snugfit import lazy
 from snugfit.capture.pipeline import Request
 from snugfit.cost.cluster import Cluster
 from snugfit.cost.kernels import Costs
-from snugfit.cost.resident import Resident, Training, resident_memory, training_cost
+from snugfit.cost.optimizer import OptimizerProfile
+from snugfit.cost.resident import Resident, Training, parameter_specs, resident_memory, training_cost
 from snugfit.graph.step import StepGraph
 from snugfit.options import Options
 from snugfit.runtime.ranks import Alone, Ranks
@@ -35,11 +36,17 @@ class Prospector:
         self.ranks.require_same("what their models compute", outline, advice)
         facts = self.step.sizes, self.request.batch_dims, self.rows, self.given.backend, self.given.cluster.device.type
         self.digest = digest([*outline, repr(facts), repr(self.request.for_absent_gpu)])
+        state, on_gpu = self.request.state, self.given.cluster.device.type == "cuda"
+        wholes, trained = parameter_specs(self.step), state.parameters.keys() & self.trained
+        try:
+            self._optimizer = OptimizerProfile(self.given.optimizer, state.parameters, wholes, trained, on_gpu)
+        finally:  # a model that makes its own optimizer may also have stored it
+            state.restore()
 
     def searched(self, meshes: list[Cluster], pins: Mapping[str, WeightDims]) -> list[Prospect]:
         if self.request.batch_dims is None:
             return [self._whole(meshes[0])]
-        training = training_cost(self.step, self.trained, self.given.optimizer, self.given.cluster.device)
+        training = training_cost(self._optimizer, self.given.cluster.device)
         found = proposals.propose(
             self._space(pins), meshes, self.ranks.gather(training)[0], self.given.fusing, self.ranks.spread
         )
@@ -78,9 +85,7 @@ class Prospector:
 
     def _size_up(self, sharded: Sharded) -> Resident:
         costs = Costs(sharded.cluster, sharded.step.sizes)
-        resident = resident_memory(
-            sharded.step, self.step, costs, self.request.form, self.trained, self.given.optimizer
-        )
+        resident = resident_memory(sharded.step, costs, self.request.form, self._optimizer)
         lazies = (
             each.nbytes
             for name, each in self.request.state.parameters.items()

@@ -222,22 +222,6 @@ class SymbolicSizes:
         return lambda values: env.evaluate_guards_expression(code, values)
 
 
-@contextmanager
-def fake_optimizer_mode(as_on_gpu: bool) -> Iterator[None]:
-    """Fake tensors that optimizers take for real ones when they choose between `foreach` and a plain loop."""
-    from torch.optim.optimizer import _foreach_supported_types
-
-    _foreach_supported_types.append(FakeTensor)
-    devices = mock.patch(  # a plan for a GPU may be made from tensors on the CPU
-        "torch.optim.optimizer._get_foreach_kernels_supported_devices", lambda: ["cuda", *["cpu"] * as_on_gpu]
-    )
-    try:
-        with devices, FakeTensorMode(allow_non_fake_inputs=True):
-            yield
-    finally:
-        _foreach_supported_types.remove(FakeTensor)
-
-
 def wrap_matrix_optimizers(wrap: Callable[[Any], Any]) -> None:
     """Replace the functions that the steps of Adafactor and Muon call, with lists of weights, gradients and state."""
     for name in ("adafactor", "muon"):

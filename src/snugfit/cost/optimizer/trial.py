@@ -1,0 +1,189 @@
+"""Steps a copy of an optimizer in a sandbox, until its state has stopped growing."""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugfit import _torch, lazy
+from snugfit._torch import optim
+from snugfit.cost.optimizer.instances import Convert, Optimizer, optimizers_in
+from snugfit.cost.optimizer.sandbox import Sandbox, Trace
+from snugfit.errors import PlanError
+from snugfit.generators import borrowed_generator
+from snugfit.graph.spec import Spec
+
+# State may appear late, as Lookahead's does. So a trial goes on for this many steps, or ops, after it last grew.
+_QUIET_STEPS, _QUIET_OPS = 12, 10_000
+_MOST_STEPS = 512
+_SURPRISES = 0.25  # of the made-up loss's evaluations
+_GROWTH = 1 / 256  # of the trained weights' bytes. Less than that in a step is bookkeeping
+
+
+class NoOptimizerError(TypeError):
+    """No other kind of trial would fare better."""
+
+
+class EndlessStateError(PlanError):
+    """Nor here."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    given: Any  # the optimizers, or what makes them from parameters
+    parameters: Mapping[str, nn.Parameter]
+    specs: Mapping[str, Spec]
+    trained: Collection[str]
+    as_on_gpu: bool
+    copy: Callable[[list[Optimizer], Convert], list[Optimizer]]
+
+    def on_fakes(self, guide: Trace | None = None) -> Trace:
+        return self._run(Sandbox(guide=guide), None)
+
+    def in_miniature(self, elements: int) -> Trace:
+        """On real weights of at most that size, which it trains on a made-up loss."""
+        with contextlib.ExitStack() as stack:
+            for device in {torch.device("cpu"), *(spec.device for spec in self.specs.values())}:
+                stack.enter_context(borrowed_generator(device)).manual_seed(0)
+            return self._run(Sandbox(shrink=lambda spec: shrunk(spec, elements)), _Bowl())
+
+    def _run(self, sandbox: Sandbox, bowl: "_Bowl | None") -> Trace:
+        lazies = {type(each) for each in self.parameters.values() if lazy.is_lazy(each)}
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            _torch.autocast_off(),
+            torch.compiler.set_stance("force_eager"),
+            optim.stand_ins_accepted(lazies, self.as_on_gpu),
+            _attributes_restored(self.parameters.values()),
+        ):
+            weights = [
+                sandbox.add_weight(name, parameter, self.specs[name], name in self.trained)
+                for name, parameter in self.parameters.items()
+            ]
+            weights = [weight for weight in weights if weight.requires_grad]
+            for weight in weights:
+                weight.grad = sandbox.new(Spec.of(weight), sandbox.owner(weight))
+            least_growth = _GROWTH * sum(weight.nbytes for weight in weights)
+            sandbox.trace.changes.clear()  # what follows is the optimizer's
+            with sandbox.running():
+                optimizers = self._optimizers(sandbox)
+                held = [each for one in optimizers for group in one.param_groups for each in group["params"]]
+                weights = list({id(each): each for each in [*weights, *map(sandbox.stand_in, held)]}.values())
+                _step_until_steady(sandbox, optimizers, weights, bowl, least_growth)
+            return replace(sandbox.trace, changes=list(sandbox.trace.changes))
+
+    def _optimizers(self, sandbox: Sandbox) -> list[Optimizer]:
+        trained = [parameter for name, parameter in self.parameters.items() if name in self.trained]
+        made = self.given if optimizers_in(self.given) else self.given(trained)
+        if not (found := optimizers_in(made)):
+            raise NoOptimizerError(
+                f"optimizer= returned {type(made).__name__}, which has no optimizer in it. It must return one, or "
+                "lists, tuples or dicts of them. To count no optimizer, pass optimizer=None"
+            )
+        # A sharded weight does not stay, since its class may lead the optimizer to look inside it.
+        plain = {id(each) for each in self.parameters.values() if _torch.local_shard(each) is each}
+
+        def convert(tensor: Tensor, weight: Tensor | None) -> Tensor:
+            with optim.unobserved():
+                return tensor if id(tensor) in plain else sandbox.stand_in(tensor, weight)
+
+        copies = self.copy(found, convert)
+        sandbox.release(kept=lambda tensor: isinstance(tensor, nn.Parameter))
+        for optimizer in copies:
+            getattr(optimizer, "train", lambda: None)()  # a schedule-free one has modes, as a module has
+        return copies
+
+
+def shrunk(spec: Spec, elements: int) -> Spec:
+    shape = spec.geometry({})[0]
+    while math.prod(shape) > elements:
+        shape[shape.index(max(shape))] = (max(shape) + 1) // 2
+    return spec.dense(shape)
+
+
+def _step_until_steady(
+    sandbox: Sandbox, optimizers: list[Optimizer], weights: list[Tensor], bowl: "_Bowl | None", least_growth: float
+) -> None:
+    trace, trained = sandbox.trace, [weight for weight in weights if weight.requires_grad]
+
+    def closure() -> Tensor:
+        with optim.unobserved():
+            for weight in trained:
+                if weight.grad is None:
+                    weight.grad = sandbox.new(Spec.of(weight), sandbox.owner(weight))
+            trace.passes.append(len(trace.changes))
+            loss = sandbox.new(Spec((), (), torch.float32, weights[0].device), None)
+            return loss.copy_(bowl.evaluate(trained)) if bowl else loss
+
+    closures = [_closure_parameter(optimizer) for optimizer in optimizers]
+    # Torch's own make all their state in the first step, but for the one that needs a closure.
+    is_prompt = all(type(each).__module__.startswith("torch.optim.") for each in optimizers)
+    is_prompt &= all(each is None or each.default is None for each in closures)
+    most, quiet_steps, quiet_ops = -math.inf, 0, 0
+    closure()
+    for _ in range(_MOST_STEPS):
+        trace.calls = 0
+        trace.traffic.clear()
+        for optimizer, parameter in zip(optimizers, closures, strict=True):
+            optimizer.step(**{parameter.name: closure} if parameter else {})
+        if bowl:
+            bowl.move()
+        closure()
+        if sandbox.live > most + least_growth:
+            most, quiet_steps, quiet_ops = sandbox.live, 0, 0
+            continue
+        quiet_steps, quiet_ops = quiet_steps + 1, quiet_ops + trace.calls
+        if is_prompt or quiet_steps >= _QUIET_STEPS or quiet_ops >= _QUIET_OPS:
+            return
+    raise EndlessStateError(f"the optimizer's state still grows after {_MOST_STEPS} steps, so no budget holds it")
+
+
+def _closure_parameter(optimizer: Optimizer) -> inspect.Parameter | None:
+    parameters = inspect.signature(optimizer.step).parameters.values()
+    named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return next((each for each in named if each.name == "closure" or each.default is each.empty), None)
+
+
+class _Bowl:
+    """A loss that keeps an optimizer at work: an ill-conditioned quadratic, whose lowest point moves at each step."""
+
+    def __init__(self) -> None:
+        self._centres: dict[int, Tensor] = {}
+        self._offsets: dict[int, Tensor] = {}
+
+    def move(self) -> None:
+        self._centres.clear()
+
+    @torch.no_grad()
+    def evaluate(self, weights: list[Tensor]) -> Tensor:
+        """Sets the gradients. At times they are stale or the loss is too high, so that rare paths are taken too."""
+        is_stale, is_too_high = torch.rand(2, device="cpu") < _SURPRISES
+        loss = 1e3 * is_too_high + torch.rand((), device="cpu") / 1e3
+        for weight in weights:
+            if id(weight) not in self._centres:
+                self._centres[id(weight)] = torch.randn(weight.shape, device=weight.device)
+            if not is_stale or id(weight) not in self._offsets:
+                self._offsets[id(weight)] = weight - self._centres[id(weight)]
+            offset = self._offsets[id(weight)]
+            gradient = offset * torch.logspace(0, -3, weight.numel(), device=weight.device).view(weight.shape)
+            weight.grad.copy_(gradient)  # type: ignore[union-attr]
+            loss = loss + (gradient * offset).real.sum() / 2
+        return loss
+
+
+@contextlib.contextmanager
+def _attributes_restored(parameters: Collection[Tensor]) -> Iterator[None]:
+    """Some optimizers keep state in attributes of the parameters."""
+    before = [(vars(parameter), dict(vars(parameter))) for parameter in parameters]
+    try:
+        yield
+    finally:
+        for attributes, then in before:
+            attributes.clear()
+            attributes.update(then)
