@@ -149,3 +149,33 @@ def disagree_in_a_call(mesh):
 def test_ranks_that_disagree_in_a_call_are_all_told_and_can_go_on(two_ranks):
     first, second = two_ranks(disagree_in_a_call)
     assert first == second
+
+
+class TwoHeads(nn.Module):
+    """Either flag picks a head. Both heads run the same ops, so ranks can differ in nothing but the weights used."""
+
+    def __init__(self):
+        super().__init__()
+        self.heads, self.is_swapped = nn.ParameterList(torch.randn(2, 6, 5).unbind()), False
+
+    def forward(self, x, second=False):
+        return (x @ self.heads[second != self.is_swapped]).square().mean()
+
+
+def use_other_weights_by_flag(mesh):
+    model, x, differs = TwoHeads(), torch.randn(8, 6), mesh.get_rank() == 1
+    reference, own = copy.deepcopy(model), x.chunk(2)[mesh.get_rank()]
+    step = snugfit.compile(model, (own,), mesh=mesh, backend="eager")
+    for second in (True, False):
+        for model.is_swapped, flag in ((differs, False), (False, differs)):
+            with pytest.raises(snugfit.RankMismatchError, match="differ in what their models compute"):
+                step(own, second=flag)
+        step(own, second=second).backward()
+        reference(x, second=second).backward()
+        oracle.assert_same_gradients(model, reference)
+    with pytest.raises(snugfit.RankMismatchError, match="differ in what their models compute"):
+        step(own, second=differs)  # though by now each rank has a plan for its own flag
+
+
+def test_ranks_whose_flags_pick_different_weights_are_all_told(two_ranks):
+    two_ranks(use_other_weights_by_flag)

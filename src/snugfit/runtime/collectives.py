@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from snugfit.errors import RankLostError
+from snugfit.errors import RankLostError, RankMismatchError
 from snugfit.graph.spec import dense, empty_in_order
 from snugfit.runtime.kept import KeptWeights
 from snugfit.runtime.pieces import window
@@ -37,7 +37,7 @@ class Collectives:
 
     def __del__(self) -> None:
         """A backward that stops early, as one for some of the weights does, must not leave messages half sent."""
-        with contextlib.suppress(RankLostError):  # which the step itself has raised, or the next one will
+        with contextlib.suppress(RankLostError, RankMismatchError):  # which the step has raised, or the next one will
             for transfer in self._in_flight.values():
                 transfer.finish()
 

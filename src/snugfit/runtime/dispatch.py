@@ -18,7 +18,7 @@ from snugfit.capture.pipeline import Request
 from snugfit.capture.state import ModelState
 from snugfit.errors import BudgetError, CaptureError, PlanError
 from snugfit.report.plan import Plan
-from snugfit.runtime import joining
+from snugfit.runtime import joining, replicas
 from snugfit.runtime.batch import LocalBatch
 from snugfit.runtime.bridge import Run
 from snugfit.runtime.collectives import Collectives
@@ -45,6 +45,7 @@ class Situation(NamedTuple):
     suitable: list[Guarded]
     has_gradients: int
     held: Held  # by earlier calls that wait for their backward
+    agreed: Sequence[Guarded] = ()  # those whose replicated tensors are known to be equal on all ranks
 
 
 class Dispatcher:
@@ -66,6 +67,10 @@ class Dispatcher:
         self.calls += 1
         if self._is_gathered:
             raise PlanError("inside gathered() the weights are not where the plan has them. Call the model itself")
+        with self.ranks.contact.in_step() if self.ranks else contextlib.nullcontext():
+            return self._run(call)
+
+    def _run(self, call: Call) -> Any:
         situation = self._survey(call, self._batch_dims)
         program, binding = self._find(call, situation)
         if self.ranks and situation.dims and 0 in situation.rows:
@@ -112,8 +117,11 @@ class Dispatcher:
 
         bits = sum(1 << bit for bit, each in enumerate(self._guarded) if each in suitable)
         kept, wants_kept = self.kept.count_current(self._state.parameters), int(self.kept.is_wanted)
-        own = [batch.rows, batch.digest, bits, kept, wants_kept, self._has_gradients(), *self._waiting.held()]
-        rows, digests, all_bits, kepts, *rest = map(list, zip(*self.ranks.exchange(own, Occasion.FORWARD), strict=True))
+        shared = (replicas.read_by(each.program, self._state, call, batch.dims) for each in suitable)
+        values = replicas.digest({id(tensor): tensor for each in shared for tensor in each.values()}.values())
+        own = [batch.rows, batch.digest, values, bits, kept, wants_kept, self._has_gradients(), *self._waiting.held()]
+        heard = self.ranks.exchange(own, Occasion.FORWARD)
+        rows, digests, all_values, all_bits, kepts, *rest = map(list, zip(*heard, strict=True))
         batch.check(self.ranks, rows, digests)
         # If any rank sees something new, all capture again, and find out whether their graphs still agree.
         bits = functools.reduce(operator.and_, all_bits)
@@ -123,7 +131,8 @@ class Dispatcher:
         if len(set(kepts)) > 1:
             self.kept.tensors.clear()
         shapes = batch.with_rows(sum(rows) + rows.count(0))
-        return Situation(shapes, batch.dims, rows, suitable, has_gradients, Held(*held))
+        agreed = suitable if len(set(all_values)) == 1 else []
+        return Situation(shapes, batch.dims, rows, suitable, has_gradients, Held(*held), agreed)
 
     def _find(self, call: Call, situation: Situation) -> tuple[Program, Binding]:
         shapes, rows = situation.shapes, tuple(max(count, 1) for count in situation.rows)
@@ -159,6 +168,8 @@ class Dispatcher:
 
     def _start(self, call: Call, situation: Situation, program: Program, binding: Binding) -> Sequence[Any]:
         """Run forward, and return its outputs."""
+        if self.ranks and situation.dims is not None and not any(each.program is program for each in situation.agreed):
+            replicas.reconcile(replicas.read_by(program, self._state, call, situation.dims), call.form, self.ranks)
         is_beside_others = self._waiting.make_room(program, situation.held).bytes > 0
         # Beside a call that still waits, memory is counted without kept weights.
         self.kept.prepare(program, frozenset() if is_beside_others else program.kept, self._state.parameters)

@@ -2,24 +2,31 @@
 
 import contextlib
 import enum
+import pickle
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.constants import default_pg_nccl_timeout, default_pg_timeout
 from torch.distributed.device_mesh import DeviceMesh
 
 from snugfit import _torch
+from snugfit._torch import distributed
 from snugfit.errors import RankLostError, RankMismatchError
-from snugfit.runtime.contact import in_contact
+from snugfit.runtime.contact import KNOWN_TO_ALL, Contact
+from snugfit.runtime.monitor import Monitor
 from snugfit.runtime.transport import all_gathered, broadcast
 
 T = TypeVar("T")
 
 _WIDTH = 12  # of every exchange, so that ranks at different points of a program still understand each other
-_KNOWN_TO_ALL = "known_to_all_ranks"  # an attribute of an error
+_PATIENCE = timedelta(days=1)
+_ALL_MUST_CALL = "Every rank must make every call and every backward, in the same order"
+_ALL_MUST_USE = "A sharded weight's or gradient's values lie on all ranks: compute on all, and then print on one"
 
 
 class Occasion(enum.IntEnum):
@@ -29,6 +36,7 @@ class Occasion(enum.IntEnum):
     PADDING = 3
     GATHERING_WEIGHTS = 4
     FAILURE = 5
+    USING_A_SHARDED_TENSOR = 6
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")
@@ -73,7 +81,15 @@ class Ranks:
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device(mesh.device_type)
         self.is_world = self.size == dist.get_world_size()
         # A part of a larger mesh has no group of its own, so its ranks hear of each other axis by axis.
-        self._groups = [dist.group.WORLD] if self.is_world else mesh.get_all_groups()
+        self._groups: list[Any] = [dist.group.WORLD] if self.is_world else mesh.get_all_groups()
+        self._default_timeout = default_pg_nccl_timeout if on_gpu else default_pg_timeout
+        self.contact = Contact.of(mesh)
+
+    @staticmethod
+    def of(mesh: DeviceMesh) -> "Ranks":
+        """For callers in a loop, since making one takes longer than an exchange does."""
+        known = Monitor.current().shared if dist.is_initialized() else {}
+        return known.get(mesh) or known.setdefault(mesh, Ranks(mesh))  # type: ignore[no-any-return]
 
     def require_same_mesh(self) -> None:
         self.require_same("their meshes", self.mesh.mesh.tolist(), "Every rank must pass the same mesh")
@@ -87,16 +103,17 @@ class Ranks:
         table = self._table(occasion, numbers)
         other = next((rank for rank, row in enumerate(table) if row[0] != occasion), None)
         if other is None:
+            if occasion is Occasion.BACKWARD:
+                self.contact.begin_backward()
             return [row[1 : 1 + len(numbers)] for row in table]
         if any(row[0] == Occasion.FAILURE for row in table):
             other, failure = next(entry for entry in enumerate(self._objects(None)) if entry[1])
             error = RankMismatchError(f"rank {other} failed where this rank did not, with {failure}")
         else:
-            error = RankMismatchError(
-                f"rank {self.rank} is at {occasion}, and rank {other} at {Occasion(table[other][0])}. "
-                "Every rank must make every call and every backward, in the same order"
-            )
-        setattr(error, _KNOWN_TO_ALL, True)
+            theirs = Occasion(table[other][0])
+            advice = _ALL_MUST_USE if Occasion.USING_A_SHARDED_TENSOR in (occasion, theirs) else _ALL_MUST_CALL
+            error = RankMismatchError(f"rank {self.rank} is at {occasion}, and rank {other} at {theirs}. {advice}")
+        setattr(error, KNOWN_TO_ALL, True)
         raise error
 
     def largest(self, number: int) -> int:
@@ -109,8 +126,14 @@ class Ranks:
         """The source rank's values, written over this rank's if the tensor is contiguous."""
         tensor = tensor.contiguous()
         for group, place in zip(self.mesh.get_all_groups(), np.unravel_index(source, self.shape), strict=True):
-            broadcast(tensor.view(-1).view(torch.uint8), group, int(place))
+            broadcast(tensor.view(-1).view(torch.uint8), group, int(place), self.contact)
         return tensor
+
+    def stacked(self, rows: torch.Tensor) -> torch.Tensor:
+        """Every rank's table of one shape, one below the other, in an order that all share."""
+        for group in self._groups:
+            rows = all_gathered(rows, group, self.contact)
+        return rows
 
     def gather(self, value: T) -> list[T]:
         """Every rank's Python value. This is slow, and only for planning and for errors."""
@@ -139,8 +162,8 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            if not (hasattr(error, _KNOWN_TO_ALL) or isinstance(error, RankLostError)):
-                setattr(error, _KNOWN_TO_ALL, True)
+            if not (hasattr(error, KNOWN_TO_ALL) or isinstance(error, RankLostError)):
+                setattr(error, KNOWN_TO_ALL, True)
                 self._table(Occasion.FAILURE, [])
                 self._objects(f"{type(error).__name__}: {error}")
             raise
@@ -148,19 +171,32 @@ class Ranks:
 
     def _table(self, occasion: Occasion, numbers: Sequence[int]) -> list[list[int]]:
         own = [self.rank, occasion, *numbers, *[0] * (_WIDTH - len(numbers))]
-        table = torch.tensor([own], dtype=torch.int64, device=self.device)
-        for group in self._groups:
-            table = all_gathered(table, group)
-        return [row[1:] for row in sorted(table.tolist())]
+        with self.contact.exchanging(), self._patiently():
+            table = sorted(self.stacked(torch.tensor([own], dtype=torch.int64, device=self.device)).tolist())
+        if [row[0] for row in table] != list(range(self.size)):  # NCCL pairs any two collectives, and says nothing
+            raise RankMismatchError(f"rank {self.rank} is at {occasion}, and another in a collective of its own")
+        return [row[1:] for row in table]
 
     def _objects(self, value: T) -> list[T]:
-        table = [(self.rank, value)]
-        for group in self._groups:
-            heard: list[Any] = [None] * dist.get_world_size(group)
-            with in_contact():
-                dist.all_gather_object(heard, table, group)
-            table = [entry for each in heard for entry in each]
-        return [found for _, found in sorted(table, key=lambda entry: entry[0])]
+        pickled = pickle.dumps((self.rank, value))
+        with self.contact:
+            longest = int(self.stacked(torch.tensor([[len(pickled)]], device=self.device)).max())
+            own = torch.frombuffer(bytearray(pickled.ljust(longest)), dtype=torch.uint8)
+            rows = self.stacked(own[None].to(self.device)).cpu().numpy()
+        return [found for _, found in sorted(map(pickle.loads, rows), key=lambda entry: entry[0])]
+
+    @contextlib.contextmanager
+    def _patiently(self) -> Iterator[None]:
+        """A slow rank is waited for, unless the user chose a timeout. NCCL's own ends the process after ten minutes."""
+        usual = [(group, distributed.timeout(group, self.device)) for group in self._groups]
+        lifted = [(group, timeout) for group, timeout in usual if timeout == self._default_timeout]
+        try:
+            for group, _ in lifted:
+                group.set_timeout(_PATIENCE)
+            yield
+        finally:
+            for group, timeout in lifted:
+                group.set_timeout(timeout)
 
 
 def _check(mesh: DeviceMesh) -> None:

@@ -4,10 +4,12 @@ Gloo's own `all_gather` allocates its output twice and its `reduce_scatter` send
 point to point, straight into their place. Small messages for one peer travel as one.
 """
 
+import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, TypeAlias
 
 import torch
@@ -16,11 +18,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from snugfit.cost.messages import SMALL_MESSAGE
-from snugfit.runtime.contact import in_contact
+from snugfit.runtime.contact import Contact
 
 Messages: TypeAlias = list[tuple[int, Tensor]]  # each with its peer
 
 _FEW_RANKS = 8
+_TURN = timedelta(milliseconds=250)
 _TABLE_TAG = 1  # which keeps an exchange of numbers apart from the messages of a step
 
 
@@ -30,7 +33,7 @@ class Axes:
     def __init__(self, mesh: DeviceMesh) -> None:
         self.shape, self.groups = tuple(mesh.shape), mesh.get_all_groups()
         self.coordinate = tuple(mesh.get_coordinate() or ())
-        self.is_nccl = mesh.device_type == "cuda"
+        self.is_nccl, self.contact = mesh.device_type == "cuda", Contact.of(mesh)
         self.peers = [
             [peer for peer in range(n) if peer != own] for n, own in zip(self.shape, self.coordinate, strict=True)
         ]
@@ -62,30 +65,30 @@ class Transfer:
     """Exchanges in flight. It holds their buffers until `finish`."""
 
     def __init__(self, exchanges: Sequence[Exchange], axes: Axes) -> None:
-        self._exchanges, self._requests = exchanges, list[Any]()
+        self._exchanges, self._axes = exchanges, axes
+        self._messages, self._collectives = list[Any](), list[Any]()  # the requests for each
         self._unpacking: list[tuple[Tensor, list[Tensor]]] = []
         self._buffers: list[Tensor] = []
-        for axis in sorted({exchange.axis for exchange in exchanges}):
-            along, group = [exchange for exchange in exchanges if exchange.axis == axis], axes.groups[axis]
-            self._requests += [exchange.start() for exchange in along if exchange.start]
-            for (operation, _), total in self._packed(
-                [((r[1], r[0].dtype), r[0]) for e in along if (r := e.reduced)], True, True
-            ):
-                self._requests.append(dist.all_reduce(total, operation, group, async_op=True))
-            incoming = list(self._packed([each for exchange in along for each in exchange.incoming], False, True))
-            outgoing = list(self._packed([each for exchange in along for each in exchange.outgoing], True, False))
-            with in_contact():
-                self._requests += (_post_to_nccl if axes.is_nccl else _post_to_gloo)(incoming, outgoing, group)
+        with axes.contact.posting():
+            for axis in sorted({exchange.axis for exchange in exchanges}):
+                self._post([exchange for exchange in exchanges if exchange.axis == axis], axes.groups[axis])
 
     def finish(self) -> None:
-        with in_contact():
-            for request in self._requests:
-                request.wait()
+        _wait(self._messages, self._collectives, self._axes.contact, self._axes.is_nccl)
         for packed, messages in self._unpacking:
             torch.split_with_sizes_copy(packed, list(map(len, messages)), out=messages)
         for exchange in self._exchanges:
             for work in exchange.afterwards:
                 work()
+
+    def _post(self, along: list[Exchange], group: Any) -> None:
+        self._collectives += [exchange.start() for exchange in along if exchange.start]
+        reduced = [((r[1], r[0].dtype), r[0]) for exchange in along if (r := exchange.reduced)]
+        for (operation, _), total in self._packed(reduced, True, True):
+            self._collectives.append(dist.all_reduce(total, operation, group, async_op=True))
+        incoming = list(self._packed([each for exchange in along for each in exchange.incoming], False, True))
+        outgoing = list(self._packed([each for exchange in along for each in exchange.outgoing], True, False))
+        self._messages += (_post_to_nccl if self._axes.is_nccl else _post_to_gloo)(incoming, outgoing, group)
 
     def _packed(
         self, messages: list[tuple[Any, Tensor]], is_read: bool, is_written: bool
@@ -109,32 +112,47 @@ class Transfer:
             yield key, packed
 
 
-def all_gathered(rows: Tensor, group: Any) -> Tensor:
-    """All ranks' small tables, stacked. Among few ranks, messages spare a trip through gloo's threads."""
+def all_gathered(rows: Tensor, group: Any, contact: Contact) -> Tensor:
+    """All ranks' tables, stacked. Among few ranks, messages spare a trip through gloo's threads."""
     size, own = group.size(), group.rank()
     heard = rows.repeat(size, 1, 1)
-    with in_contact():
-        if rows.is_cpu and size <= _FEW_RANKS:
-            peers = [peer for peer in range(size) if peer != own]
-            requests = [group.recv([heard[peer]], peer, _TABLE_TAG) for peer in peers]
-            for request in requests + [group.send([rows], peer, _TABLE_TAG) for peer in peers]:
-                request.wait()
-        else:
-            dist.all_gather(list(heard), rows, group)
+    if rows.is_cpu and size <= _FEW_RANKS:
+        peers = [peer for peer in range(size) if peer != own]
+        incoming, outgoing = [(peer, heard[peer]) for peer in peers], [(peer, rows) for peer in peers]
+        _wait(_post_to_gloo(incoming, outgoing, group, _TABLE_TAG), [], contact, False)
+    else:
+        _wait([], [dist.all_gather(list(heard), rows, group, async_op=True)], contact, rows.is_cuda)
     return heard.flatten(0, 1)
 
 
-def broadcast(tensor: Tensor, group: Any, source: int) -> None:
-    with in_contact():
+def broadcast(tensor: Tensor, group: Any, source: int, contact: Contact) -> None:
+    messages, collectives = [], []
+    with contact.posting():
         if not tensor.is_cpu or group.size() > _FEW_RANKS:
-            dist.broadcast(tensor, group=group, group_src=source)
-            return
-        peers = [(peer, tensor) for peer in range(group.size()) if peer != source]
-        for request in _post_to_gloo(*(([], peers) if group.rank() == source else ([(source, tensor)], [])), group):
+            collectives = [dist.broadcast(tensor, group=group, group_src=source, async_op=True)]
+        elif group.rank() == source:
+            messages = _post_to_gloo([], [(peer, tensor) for peer in range(group.size()) if peer != source], group)
+        else:
+            messages = _post_to_gloo([(source, tensor)], [], group)
+    _wait(messages, collectives, contact, tensor.is_cuda)
+
+
+def _wait(messages: list[Any], collectives: list[Any], contact: Contact, is_nccl: bool) -> None:
+    """Nothing can wake one of gloo's own collectives from the middle of a message, so they are waited for in turns."""
+    with contact:
+        for request in messages:
             request.wait()
+        for request in collectives:
+            while not (is_nccl or request.is_completed()):
+                contact.check()
+                with contextlib.suppress(RuntimeError):
+                    request.wait(_TURN)
+            request.wait()
+        if is_nccl:
+            contact.follow_gpu()
 
 
-def _post_to_gloo(incoming: Messages, outgoing: Messages, group: Any) -> list[Any]:
+def _post_to_gloo(incoming: Messages, outgoing: Messages, group: Any, tag: int = 0) -> list[Any]:
     """The requests, in the order in which to wait for them.
 
     If a peer dies in the middle of a message, gloo fails all that are still to come but that one, and a wait for it
@@ -142,9 +160,9 @@ def _post_to_gloo(incoming: Messages, outgoing: Messages, group: Any) -> list[An
     """
     first, rest = [], []
     for post, messages in ((group.recv, incoming), (group.send, outgoing)):
-        rest += [post([message], peer, 0) for peer, message in messages]
+        rest += [post([message], peer, tag) for peer, message in messages]
         followed = {peer: message for peer, message in messages if message.nbytes > SMALL_MESSAGE}
-        first += [post([message.new_empty(0)], peer, 0) for peer, message in followed.items()]
+        first += [post([message.new_empty(0)], peer, tag) for peer, message in followed.items()]
     return first + rest
 
 

@@ -21,6 +21,7 @@ static const char *CALL_NAMES[] = {"send", "all-reduce", "reduce-scatter", "all-
 struct ncclComm {
   char name[NCCL_UNIQUE_ID_BYTES];
   int size, rank, splits;
+  _Atomic bool is_aborted;
   long sent[2][MOST_RANKS], received[2][MOST_RANKS];  // sends and collectives each keep an order of their own
 };
 
@@ -54,8 +55,10 @@ static void collect(ncclComm_t comm, Call call, int from, void *data, size_t byt
   char path[PATH_MAX];
   name_message(path, comm, call != SEND, from, comm->rank, comm->received[call != SEND][from]++);
   FILE *file;
-  for (time_t start = time(NULL); !(file = fopen(path, "r")); usleep(1000))
+  for (time_t start = time(NULL); !(file = fopen(path, "r")); usleep(1000)) {
+    if (comm->is_aborted) return;  // as a real kernel does, with whatever is in its buffers
     if (time(NULL) - start > PATIENCE_SECONDS) DIE("rank %d never joined a %s\n", from, CALL_NAMES[call]);
+  }
   Header header;
   fread(&header, sizeof header, 1, file);
   if (header.call != call || header.bytes != bytes)
@@ -251,6 +254,11 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *made
   ncclUniqueId id = {0};
   snprintf(id.internal, sizeof id.internal, "%.100s.%d.%d", comm->name, comm->splits, color);
   return ncclCommInitRank(made, size, id, rank);
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  comm->is_aborted = true;
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) { return ANSWER(error, ncclSuccess); }

@@ -29,6 +29,7 @@ from snugfit.graph.nodes import (
 from snugfit.graph.sizes import evaluate
 from snugfit.graph.step import StepGraph
 from snugfit.search.sharding.conversions import Move
+from snugfit.search.sharding.drift import Drift
 from snugfit.search.sharding.layouts import Dealing, Grid, Layout, Shard, Share
 from snugfit.search.sharding.pins import WeightDims
 from snugfit.search.sharding.proposals import Proposal
@@ -72,6 +73,7 @@ class _Builder:
         self._strategies = {node: proposal.strategies[tie] for node, tie in space.ties.of.items()}
         self._placeholders, self._conversions = space.step.placeholders, proposal.problem.conversions
         self._weights = aliases(filter(is_weight, self._placeholders.values()))
+        self._drift = Drift(cluster)
         self._local: dict[fx.Node, fx.Node] = {}
         self._converted: dict[tuple[fx.Node, str], dict[Layout, fx.Node]] = {}
         self._relaid: set[fx.Node] = set()  # copies whose strides differ from those of what they stand for
@@ -83,7 +85,7 @@ class _Builder:
             self._add_item(node)
         elif stored := stored_into(node, self._placeholders):
             value, owner = stored
-            given = {owner: self._local[owner], value: self._as(value, self.layouts[owner], node)}
+            given = {owner: self._local[owner], value: self._to_store(value, owner, node)}
             add_copy(self.graph, node, given.__getitem__)
         else:
             self._add_op(node)
@@ -99,6 +101,21 @@ class _Builder:
         local = add_copy(self.graph, node, self._local.__getitem__)
         local.meta["spec"] = result_specs(first(local))[index]
         self._local[node] = self._mean_over_ranks(local, self.layouts[node]) if op.target is Primitive.PAUSE else local
+
+    def _to_store(self, value: fx.Node, owner: fx.Node, user: fx.Node) -> fx.Node:
+        """A gradient or a buffer's new value, laid out as its owner is, with the same bits in all replicas."""
+        layout = self.layouts[owner]
+        local = self._as(value, layout, user)
+        for axis in sorted(self._drift.axes(local)):
+            if layout[axis] is Unsplit.WHOLE:
+                # The largest of equal values is that value, exactly. Complex numbers have none, so rank 0's are taken.
+                order = spec(local).order(self.grid.sizes)
+                made, given = spec(local).dense(spec(local).shape, order), {"axis": axis, "order": list(order)}
+                if made.dtype.is_complex:
+                    local = add_call(self.graph, Primitive.OWN_TERM, (local,), made, user, **given)
+                given |= {} if made.dtype.is_complex else {"maximum": True}
+                local = add_call(self.graph, Primitive.ALL_REDUCE, (local,), made, user, **given)
+        return local
 
     def _mean_over_ranks(self, tangent: fx.Node, layout: Layout) -> fx.Node:
         """Training minimises the mean over ranks of what each calls backward on."""
