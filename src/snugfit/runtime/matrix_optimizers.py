@@ -10,6 +10,7 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from snugfit import _torch
+from snugfit.runtime import sharded_tensor
 from snugfit.runtime.places import Place
 
 
@@ -31,8 +32,8 @@ def _on_whole_weights(update: Callable[..., None]) -> Callable[..., None]:
 
 
 def _update_one(update: Callable[..., None], tensors: tuple[Any, ...], options: dict[str, Any]) -> None:
-    wholes = [each.full_tensor() if isinstance(each, DTensor) else each for each in tensors]
+    wholes = [sharded_tensor.whole(each) if isinstance(each, DTensor) else each for each in tensors]
     update(*([whole] for whole in wholes), **options)
     for tensor, whole in zip(tensors, wholes, strict=True):
         if isinstance(tensor, DTensor):
-            tensor.copy_(Place.of(tensor).lay(whole))
+            tensor.copy_(sharded_tensor.lay(whole, Place.of(tensor)))

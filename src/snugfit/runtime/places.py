@@ -1,5 +1,6 @@
 """Which entries of a weight each rank holds."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,9 +9,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from snugfit.graph.spec import dense_strides
 from snugfit.search.sharding.layouts import Dealing, deal
-from snugfit.search.sharding.pins import WeightDims, dims_of, placements_of
+from snugfit.search.sharding.pins import WeightDims, dims_of
 
 
 class Place(NamedTuple):
@@ -33,13 +33,13 @@ class Place(NamedTuple):
                 entries[dim] = entries[dim][sum(counts[:rank]) : sum(counts[: rank + 1])]
         return [slice(each.start, each.stop) for each in entries]
 
+    def most_entries(self, shape: Sequence[int]) -> int:
+        """On any rank. The first is dealt the most."""
+        return math.prod(each.stop - each.start for each in self.entries(shape, [0] * len(self.dims)))
+
     def own_part(self, whole: Tensor) -> Tensor:
         return whole[tuple(self.own_entries(whole.shape))].clone(memory_format=torch.contiguous_format)
 
-    def wrap(self, local: Tensor, shape: torch.Size) -> DTensor:
-        stride = dense_strides(shape, range(len(shape)))
-        return DTensor.from_local(local, self.mesh, placements_of(self.dims), shape=shape, stride=stride)
-
-    def lay(self, tensor: Tensor, like_the_weight: bool = True) -> DTensor:
-        place = self if like_the_weight else self._replace(dims=(None,) * len(self.dims))
-        return place.wrap(place.own_part(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor), tensor.shape)
+    def is_first_replica(self) -> bool:
+        pairs = zip(self.dims, self.mesh.get_coordinate() or (), strict=True)
+        return not any(rank for dim, rank in pairs if dim is None)

@@ -9,9 +9,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from snugfit import _torch, lazy
-from snugfit.runtime import matrix_optimizers, successors
+from snugfit.runtime import matrix_optimizers, replicas, successors
 from snugfit.runtime.places import Place
 from snugfit.runtime.ranks import Ranks
+from snugfit.runtime.sharded_tensor import lay, wrap
 from snugfit.search.sharding.pins import WeightDims, dims_of
 
 
@@ -45,8 +46,7 @@ def distribute(model: nn.Module, ranks: Ranks, mesh: DeviceMesh, weights: Mappin
     matrix_optimizers.enable()
     _build_all_but_parameters(model, ranks)
     for buffer in model.buffers():
-        stored = buffer[tuple(slice(None if step else 1) for step in buffer.stride())]  # it may be expanded
-        stored.copy_(ranks.broadcast(stored))
+        replicas.take_rank_0s(buffer, ranks)
     olds = tuple(parameter for parameter in model.parameters() if not isinstance(parameter, DTensor))
     moved = tuple(
         each for each in model.parameters() if isinstance(each, DTensor) and Place.of(each) != places[id(each)]
@@ -56,18 +56,19 @@ def distribute(model: nn.Module, ranks: Ranks, mesh: DeviceMesh, weights: Mappin
             if isinstance(value, DTensor) or (
                 isinstance(value, Tensor) and value.shape == parameter.shape and name != "step"
             ):
-                state[name] = places[id(parameter)].lay(value, value.shape == parameter.shape)
+                is_like_it = value.shape == parameter.shape
+                state[name] = lay(value, places[id(parameter)] if is_like_it else Place(mesh, (None,) * mesh.ndim))
     for parameter in moved:
         for tensor in (parameter,) if parameter.grad is None else (parameter, parameter.grad):
-            _torch.take_over_shard(tensor, places[id(parameter)].lay(tensor))
+            _torch.take_over_shard(tensor, lay(tensor, places[id(parameter)]))
     if len(olds) == len(places):
         model.register_load_state_dict_pre_hook(_load_own_parts)
     try:
         for old, local in _local_values(olds, places, ranks):
-            new = nn.Parameter(places[id(old)].wrap(local, old.shape), old.requires_grad)
+            new = nn.Parameter(wrap(local, places[id(old)], old.shape), old.requires_grad)
             if ranks.from_rank_0(old.grad is not None):
                 gradient = torch.zeros(old.shape, dtype=old.dtype, device=old.device) if old.grad is None else old.grad
-                new.grad = places[id(old)].lay(ranks.broadcast(gradient))
+                new.grad = lay(ranks.broadcast(gradient), places[id(old)])
             successors.retire(old, new)
     finally:  # so that after an interruption the model can still be compiled
         successors.replace_references(olds)

@@ -38,7 +38,7 @@ def full_state_dict(model: nn.Module, ranks: Ranks | None, scratch: str | os.Pat
         with ranks.failing_together():
             if ranks.rank == 0:
                 wholes = dict(zip(sharded, _backed_by_a_file(list(sharded.values()), scratch), strict=True))
-        gatherer = _Gatherer(sharded.values(), ranks)
+        gatherer = Gatherer(sharded.values(), ranks)
         for key, weight in sharded.items():
             gatherer.fill(wholes.get(key), weight)
         if ranks.rank:
@@ -61,7 +61,7 @@ def gathered(model: nn.Module, ranks: Ranks, budget: int, held: int) -> Iterator
         raise BudgetError(f"gathering needs {format_bytes(needed)}, and the budget is {format_bytes(budget)}", needed)
     room = _FOR_WEIGHTS * (budget - held - in_transit)
     staying = sum(total <= room for total in itertools.accumulate(sizes))
-    gatherer = _Gatherer(sharded, ranks)
+    gatherer = Gatherer(sharded, ranks)
     on_demand = _OnDemand(sharded[staying:], gatherer)
     plain = {id(each): _torch.local_shard(each) for each in weights if id(each) not in on_demand.numbers}
     plain |= {id(each): gatherer.whole(each) for each in sharded[:staying]}
@@ -72,7 +72,7 @@ def gathered(model: nn.Module, ranks: Ranks, budget: int, held: int) -> Iterator
 class _OnDemand(_torch.TorchDispatchMode):
     """Ranks may run different ops, and stop at different times: each answers the others' wishes until all are done."""
 
-    def __init__(self, weights: Sequence[DTensor], gatherer: "_Gatherer") -> None:
+    def __init__(self, weights: Sequence[DTensor], gatherer: "Gatherer") -> None:
         super().__init__()
         self._weights, self._gatherer = weights, gatherer
         self.numbers = {id(weight): number for number, weight in enumerate(weights)}
@@ -109,12 +109,12 @@ class _OnDemand(_torch.TorchDispatchMode):
         return wholes
 
 
-class _Gatherer:
+class Gatherer:
     """Moves weights a piece at a time, all through one buffer."""
 
     def __init__(self, weights: Iterable[DTensor], ranks: Ranks) -> None:
         self.ranks = ranks
-        largest = ranks.largest(max((_torch.local_shard(each).nbytes for each in weights), default=0))
+        largest = max((Place.of(each).most_entries(each.shape) * each.itemsize for each in weights), default=0)
         self._buffer = torch.empty(largest, dtype=torch.uint8, device=ranks.device)
 
     def whole(self, weight: DTensor) -> Tensor:
@@ -130,9 +130,8 @@ class _Gatherer:
             if 0 in sizes:
                 continue
             free = self._buffer[: math.prod(sizes) * weight.itemsize].view(weight.dtype).view(sizes)
-            piece = self.ranks.broadcast(
-                _torch.local_shard(weight).detach() if source == self.ranks.rank else free, source
-            )
+            own = _torch.local_shard(weight).detach()
+            piece = self.ranks.broadcast(own.to(free.device) if source == self.ranks.rank else free, source)
             if whole is not None:
                 whole[tuple(entries)] = piece
 

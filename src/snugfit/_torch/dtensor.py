@@ -1,0 +1,108 @@
+"""The private torch APIs behind a subclass of DTensor, each with the reason. Checked on torch 2.11 to 2.14."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.optim import optimizer
+from torch.utils import _foreach_utils
+
+from snugfit._torch import TorchDispatchMode
+
+T = TypeVar("T", bound=Tensor)
+
+_VIEW_ATTRIBUTES = ("data", "T", "mT", "H", "mH", "real", "imag")
+
+
+def wrapped(cls: type[T], local: Tensor, mesh: Any, placements: Any, shape: Any, stride: Any) -> T:
+    """`from_local` always makes a plain DTensor."""
+    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), tuple(stride), local.dtype))
+    return cls(local, spec, requires_grad=False)  # type: ignore[call-overload, no-any-return]
+
+
+def rewrapped(cls: type[T], local: Tensor, like: Any) -> T:
+    """Another piece that lies as that of `like` does. Sharing the spec makes `lie_alike` fast."""
+    spec = like._spec
+    if local.dtype is not spec.tensor_meta.dtype:
+        spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=local.dtype))
+    return cls(local, spec, requires_grad=False)  # type: ignore[call-overload, no-any-return]
+
+
+def lie_alike(one: Any, other: Any) -> bool:
+    """Whether both are DTensors of one shape, of which each rank holds the same entries."""
+    ours, theirs = getattr(one, "_spec", None), getattr(other, "_spec", None)
+    if ours is None or theirs is None or ours is theirs:
+        return ours is not None and theirs is not None
+    return bool(ours.placements == theirs.placements and ours.shape == theirs.shape and ours.mesh == theirs.mesh)
+
+
+def is_replicated(tensor: DTensor) -> bool:
+    return tensor._spec.is_replicated()
+
+
+def torch_function() -> Any:
+    """The `__torch_function__` with which a subclass of DTensor gets all ops in its own `__torch_dispatch__`.
+
+    Torch 2.11 gives them to DTensor's instead, unless a mode takes them first.
+    """
+    return classmethod(_under_a_mode) if torch.__version__ < "2.12" else torch._C._disabled_torch_function_impl
+
+
+def _under_a_mode(cls: Any, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    is_metadata = function.__name__ == "__get__" and function.__self__.__name__ not in _VIEW_ATTRIBUTES
+    has_mode = is_metadata or torch._C._len_torch_dispatch_stack()
+    with torch._C.DisableTorchFunctionSubclass(), contextlib.nullcontext() if has_mode else _Dispatching(cls):
+        return function(*args, **(kwargs or {}))
+
+
+class _Dispatching(TorchDispatchMode):
+    def __init__(self, cls: Any) -> None:
+        super().__init__()
+        self._dispatch = cls.__torch_dispatch__
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not any(getattr(each.__torch_dispatch__, "__func__", None) is self._dispatch.__func__ for each in types):
+            return op(*args, **(kwargs or {}))
+        if is_composite(op):
+            with self:
+                return op.decompose(*args, **(kwargs or {}))
+        with torch._C._EnableTorchFunction():
+            return self._dispatch(op, types, args, kwargs)
+
+
+def allow_foreach(cls: type[Tensor]) -> None:
+    """Optimizers and `clip_grad_norm_` choose their `foreach` kernels by a list of exact types."""
+    optimizer._foreach_supported_types.append(cls)
+    _foreach_utils._foreach_supported_types.append(cls)
+
+
+@functools.cache
+def before_set_data(prepare: Callable[[Tensor, Tensor], None]) -> torch.library.Library:
+    """From now on, call `prepare(target, source)` in `target.data = source`, in place of what a lazy context asked."""
+    are_compatible = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: Tensor, source: Tensor) -> Any:
+        prepare(target, source)
+        return are_compatible._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
+
+    library = torch.library.Library("aten", "IMPL")  # the kernel lasts as long as this, which the cache keeps
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+        library.impl(are_compatible, kernel, "PythonTLSSnapshot", allow_override=True)
+    return library
+
+
+def put_memory_behind(wrapper: Tensor, values: Tensor) -> None:
+    """Give a wrapper the storage of a plain tensor that has its strides."""
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        wrapper.set_(values.untyped_storage(), values.storage_offset(), values.shape, values.stride())
+
+
+def is_composite(op: Any) -> bool:
+    """Such an op reaches `__torch_dispatch__` only in inference mode."""
+    return op._can_decompose()  # type: ignore[no-any-return]
