@@ -222,3 +222,26 @@ def test_a_chunk_of_a_mask_is_padded_for_kernels_that_need_aligned_rows():
     assert "constant_pad_nd" in step.plan.code
     oracle.assert_same_backward(step, reference, *inputs, forward=forward)
     oracle.assert_same_backward(step, reference, torch.randn(2, 50, 4), torch.randn(2, 4, 50, 50), forward=forward)
+
+
+class JointAttention(nn.Module):
+    """As in Flux, text and image tokens are joined, and so are their positions, which come as inputs of their own."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 512), nn.Linear(512, 8)
+
+    def forward(self, text, image, text_positions, image_positions):
+        angles = torch.cat([text_positions, image_positions])
+        return self.down((self.up(torch.cat([text, image], 1)) * angles.cos()).tanh()).square().mean()
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_sizes_that_are_equal_only_under_a_guard_are_not_cut_apart(backend):
+    model = JointAttention()
+    args = torch.randn(1, 24, 8), torch.randn(1, 232, 8), torch.randn(24, 1), torch.randn(232, 1)
+    reference = copy.deepcopy(model)
+    with chunking("stages"):
+        step = snugfit.compile(model, args, backend=backend)
+    assert "in chunks(" in step.plan.code
+    oracle.assert_same_backward(step, reference, *args)

@@ -63,17 +63,18 @@ class Divider:
         self._dims = [*operand_dims, *self._rule.results, *["*"] * len(result_specs(node))]
         del self._dims[self._count + len(result_specs(node)) :]
         self._letters = [parse(dims) for dims in self._dims]
+        self._tensors = (*map(spec, operands(node)), *result_specs(node)) if self.rule else ()
         self._divisions: dict[Factor, Division] = {}
 
     def factors(self) -> dict[Factor, Size]:
-        """Each of the rule's letters, with its size."""
-        tensors = (*map(spec, operands(self._node)), *result_specs(self._node))
-        return {
+        """Each of the rule's letters that can be split, with its size."""
+        sizes = {
             Factor(letter): self._rule.sizes.get(letter, size)
-            for tensor, dims in zip(tensors, self._letters, strict=True)
+            for tensor, dims in zip(self._tensors, self._letters, strict=False)
             for size, letters in zip(tensor.shape if tensor else (), dims, strict=False)
             for letter in letters.rstrip("_")
         }
+        return {factor: size for factor, size in sizes.items() if self._divides_all(factor, size)}
 
     def holding(self, tensor: int, split: Split, whole: Size) -> Division | None:
         """The division in which a tensor is split that way, along a factor of size `whole`."""
@@ -81,12 +82,18 @@ class Divider:
         factor = self._factor_at(dims[split.dim], split.outer, whole) if dims else None
         # A window into a table is one run of entries.
         is_scattered = factor and factor.letter == self._rule.window and factor.outer != 1
-        return self.along(factor) if factor and not is_scattered else None
+        return self.along(factor) if factor and not is_scattered and self._divides_all(factor, whole) else None
 
     def along(self, factor: Factor) -> Division:
         if factor not in self._divisions:
             self._divisions[factor] = self._divide(factor)
         return self._divisions[factor]
+
+    def _divides_all(self, factor: Factor, whole: Size) -> bool:
+        """Sizes that are equal only under a guard, such as `a + b` and `c + d`, would not be cut alike."""
+        pairs = zip(self._tensors, self.along(factor).parts, strict=True)
+        sizes = (tensor.shape[part.dim] for tensor, part in pairs if tensor and isinstance(part, Split))
+        return all(size == whole or quotient(size, whole) is not None for size in sizes)
 
     def _divide(self, factor: Factor) -> Division:
         results = [self._result(dims, factor) for dims in self._dims[self._count :]]
