@@ -2,12 +2,17 @@
 
 import torch
 
+from snugfit.escaping import printable_lines
+
 # Accelerate, Lightning and hand-written loops know an out-of-memory error by these words.
 _OUT_OF_MEMORY = "\nFor tools that retry with a smaller batch, this counts as CUDA out of memory."
 
 
 class SnugfitError(Exception):
     """Base of every error that snugfit raises on purpose."""
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
 
 
 class BudgetError(SnugfitError, torch.OutOfMemoryError):

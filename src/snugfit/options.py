@@ -15,6 +15,7 @@ from snugfit.cost.cluster import Cluster
 from snugfit.cost.device import Device, usable_memory
 from snugfit.cost.host import usable_host_memory
 from snugfit.cost.optimizer import GivenOptimizer, is_optimizer
+from snugfit.escaping import printable
 from snugfit.report.plan import Plan
 from snugfit.runtime import machine
 from snugfit.runtime.ranks import Alone, Ranks
@@ -74,10 +75,11 @@ def check_model(model: nn.Module) -> None:
     if lazy.is_lazy(torch.ones(1)):
         raise ValueError("compile builds the model's weights, so call it after the LazyInitContext and not inside")
     for name, parameter in model.named_parameters():
+        problem = f"{printable(name)} has no values yet"
         if nn.parameter.is_lazy(parameter):
-            raise ValueError(f"{name} has no values yet. Call the model once, so that its nn.Lazy layers take shape")
+            raise ValueError(f"{problem}. Call the model once, so that its nn.Lazy layers take shape")
         if parameter.is_meta:
-            raise ValueError(f"{name} has no values yet. Build the model in a LazyInitContext, in place of on meta")
+            raise ValueError(f"{problem}. Build the model in a LazyInitContext, in place of on meta")
 
 
 def example_call(args: Any, kwargs: Any) -> Call:
@@ -192,4 +194,4 @@ def _check(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given) -> 
             raise ValueError(f"batch_dims has {key!r}: {dim!r}, but it maps one of the inputs {known} to a dim or None")
     sharded = [name for name, parameter in model.named_parameters() if _torch.local_shard(parameter) is not parameter]
     if sharded and isinstance(ranks, Alone):
-        raise ValueError(f"{sharded[0]} is sharded over a mesh, so compile needs that mesh as mesh=")
+        raise ValueError(f"{printable(sharded[0])} is sharded over a mesh, so compile needs that mesh as mesh=")

@@ -12,9 +12,13 @@ from transformers import AutoModelForCausalLM
 from snugfit.cli import folders
 from snugfit.runtime import checkpoints
 
-# Rank 1 is killed in the middle of the second save, once.
+# Rank 1 is killed in the middle of the second checkpoint, once. Saving the model outlasts torch's default timeout.
 KILLED_ONCE = """
-import os, signal
+import datetime, os, signal, time
+from torch.distributed import constants, distributed_c10d
+
+constants.default_pg_timeout = distributed_c10d.default_pg_timeout = datetime.timedelta(seconds=2)
+from snugfit.cli import folders
 from snugfit.cli.main import app
 from snugfit.runtime import checkpoints
 
@@ -25,6 +29,7 @@ def save_or_die(folder, *args, save=checkpoints.save_optimizer):
     save(folder, *args)
 
 checkpoints.save_optimizer = save_or_die
+folders.switch_to = lambda *args, switch=folders.switch_to: (time.sleep(3), switch(*args))
 app()
 """
 
@@ -40,7 +45,7 @@ def test_torchrun_resumes_after_a_kill_in_mid_save_and_one_process_goes_on(run, 
     torchrun = (
         f"-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {port}"
     )
-    options = ["--checkpoints", str(tmp_path / "run"), "--every", "1"]
+    options = ["--checkpoints", str(tmp_path / "run"), "--every", "1", "--save", str(tmp_path / "tuned")]
     result = subprocess.run(
         [sys.executable, *torchrun.split(), tmp_path / "killed_once.py", "run", *job, "--batch", "2", *options],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
@@ -50,6 +55,7 @@ def test_torchrun_resumes_after_a_kill_in_mid_save_and_one_process_goes_on(run, 
     )
     assert result.returncode == 0, result.stderr
     assert "resumed      after step 1" in result.stdout
+    assert f"saved        {tmp_path / 'tuned'}" in result.stdout
     last = run(*job, "--steps", 4, *options).stdout
     assert list(losses(last)) == [4]
     assert losses(result.stdout + last) == pytest.approx(dict(enumerate(eager, 1)), abs=3e-4)

@@ -35,7 +35,7 @@ def failure(error: Exception) -> None:
     if not (_is_rank_0() or isinstance(error, RankLostError)):
         # Torchrun ends all ranks once one exits. Rank 0 has the same error to print, so let it be the first.
         time.sleep(_SECONDS_FOR_RANK_0)
-    lines = [f"error: {error}"]
+    lines = [f"error: {error.message if isinstance(error, BudgetError) else error}"]
     if isinstance(error, BudgetError):
         least = format_bytes(error.minimum).replace(" ", "")
         lines.append(f"Give --memory {least} or more, or lower --batch or --seq.")

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from snugfit.cli.job import JobError
 from snugfit.errors import RankLostError, SnugfitError
 from snugfit.runtime.ranks import Alone, Ranks
+
+# A save can take hours, and a lost rank is noticed without a timeout. Gloo's messages keep the one that it starts with.
+_GLOO_TIMEOUT = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,11 @@ def launched() -> Iterator[Place]:
     # Torchrun's store outlives a restart, and still holds the addresses of the processes that have ended.
     store, rank, _ = next(dist.rendezvous("env://"))
     store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=bound)
+    _wait_for_all(store, size)
+    if device.type == "cuda":  # `Ranks` lifts NCCL's timeout while it waits for a slow rank
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
+    else:
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_GLOO_TIMEOUT)
     mesh = init_device_mesh(device.type, (size,))
     try:
         yield Place(device, dist.get_rank(), Ranks(mesh), mesh)
@@ -43,6 +50,13 @@ def launched() -> Iterator[Place]:
         dist.destroy_process_group()
         raise
     dist.destroy_process_group()
+
+
+def _wait_for_all(store: dist.Store, size: int) -> None:
+    """So that a rank which never starts is given up at the store's timeout, and not at the group's."""
+    if store.add("started", 1) == size:
+        store.set("all started", "")
+    store.wait(["all started"])
 
 
 def _device() -> torch.device:

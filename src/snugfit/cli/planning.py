@@ -47,7 +47,7 @@ def plan_on_paper(job: PlanningJob) -> bool:
     if isinstance(found, BudgetError):
         remedies = _remedies(job, found, cluster, rows)
         facts |= {"minimum": found.minimum, "peak_by_kind": found.peak_by_kind, "remedies": remedies}
-        text = "\n".join([f"It does not fit: {found}", "What would:", *(f"  {each}" for each in remedies)])
+        text = "\n".join([f"It does not fit: {found.message}", "What would:", *(f"  {each}" for each in remedies)])
     else:
         facts, text = facts | _figures(found), str(found)
         for path, write in ((job.report, found.report), (job.out, found.save)):
