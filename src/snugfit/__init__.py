@@ -3,13 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from snugfit.errors import BudgetError, CaptureError, PlanError, RankLostError, RankMismatchError, SnugfitError
-
 if TYPE_CHECKING:
     from snugfit.api import compile, plan, trace
     from snugfit.checkpoint_module import CheckpointModule
     from snugfit.cost.cluster import Cluster
     from snugfit.cost.device import Device
+    from snugfit.errors import BudgetError, CaptureError, PlanError, RankLostError, RankMismatchError, SnugfitError
     from snugfit.factors.rule import register_rule
     from snugfit.graph.aliases import recompute_param_aliases
     from snugfit.lazy import LazyInitContext
@@ -54,6 +53,7 @@ _HOMES = {
     "register_rule": "snugfit.factors.rule",
     "Strategy": "snugfit.report.strategies",
     "strategies": "snugfit.report.strategies",
+    **{name: "snugfit.errors" for name in __all__ if name.endswith("Error")},
 }
 
 

@@ -1,4 +1,4 @@
-"""What the user asked for, with the checks that need neither torch nor a model."""
+"""What the user asked for, with the checks that need no model."""
 
 import contextlib
 import importlib.util

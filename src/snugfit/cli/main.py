@@ -8,10 +8,6 @@ from typing import Annotated
 
 import typer
 
-from snugfit.cli import display
-from snugfit.cli.job import Job, JobError, PlanningJob, require_transformers
-from snugfit.errors import SnugfitError
-
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
@@ -62,6 +58,8 @@ def run(
     if lr is None:
         lr = 1e-3 if model is None else 5e-5  # the built-in model starts from random weights
     with _errors_as_messages():
+        from snugfit.cli.job import Job, require_transformers
+
         job = Job(model, memory, batch, seq, steps, text, save, checkpoints, every, lr, backend and backend.value, seed)
         require_transformers()
         from snugfit.cli.finetune import finetune
@@ -94,6 +92,8 @@ def plan(
 ) -> None:
     """Find out whether a model fits on a cluster, and how fast it trains, without weights or a GPU."""
     with _errors_as_messages():
+        from snugfit.cli.job import JobError, PlanningJob
+
         if not (batch is None or batch == "max" or batch.removeprefix("-").isdecimal()):
             raise JobError(f"--batch must be a number of rows or max, not {batch!r}")
         rows = None if batch is None else "max" if batch == "max" else int(batch)
@@ -117,6 +117,9 @@ def calibrate(
 
 @contextlib.contextmanager
 def _errors_as_messages() -> Iterator[None]:
+    from snugfit.cli import display
+    from snugfit.errors import SnugfitError
+
     try:
         yield
     except SnugfitError as error:
