@@ -38,6 +38,7 @@ def compile(
     optimizer: GivenOptimizer | None = torch.optim.AdamW,
     backend: str | None = None,
     batch_dims: BatchDims | None = None,
+    batch: str | None = None,
     pin: Pin | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
 ) -> CompiledModule:
@@ -53,6 +54,7 @@ def compile(
         optimizer: An optimizer, several, or a function from parameters to those. A copy is stepped, to size it.
         backend: "inductor" or "eager". By default Inductor, where its toolchain is present.
         batch_dims: On a mesh, each input's batch dim where that is not 0, or None for an input that all ranks share.
+        batch: "global" says that a model which picks rows by their position means those of the global batch.
         pin: Patterns of parameter names, each with the DTensor placements that those weights must have.
         plan: An earlier plan, or the path of a saved one, to use in place of a search.
 
@@ -68,7 +70,7 @@ def compile(
         peers.require_same_mesh()
         options.check_model(model)
         model, call = original(model), options.example_call(args, kwargs)
-        given = options.Given(memory, forward, optimizer, backend, batch_dims, pin, plan)
+        given = options.Given(memory, forward, optimizer, backend, batch_dims, pin, plan, batch)
         chosen = options.resolve(model, call, peers, given)
     dispatcher = Dispatcher(model, forward or _plain_forward, ranks, chosen.batch_dims, Pipeline(chosen, peers).program)
     dispatcher.prepare(call)
@@ -85,6 +87,7 @@ def plan(
     forward: Callable[..., Any] | None = None,
     optimizer: GivenOptimizer | None = torch.optim.AdamW,
     batch_dims: BatchDims | None = None,
+    batch: str | None = None,
     pin: Pin | None = None,
 ) -> Plan:
     """Run the search of `compile`, without building a weight, running its kernels or starting a process group.
@@ -94,13 +97,13 @@ def plan(
     """
     options.check_model(model)
     model, call = original(model), options.example_call(args, kwargs)
-    given = options.Given(memory, forward, optimizer, None, batch_dims, pin, None)
+    given = options.Given(memory, forward, optimizer, None, batch_dims, pin, None, batch)
     chosen = options.on_paper(model, call, cluster, given)
     forward, shapes, dims, rows = forward or _plain_forward, call.shapes, None, 1
     if chosen.cluster.shape:
-        batch = LocalBatch.of(call, chosen.batch_dims)
-        batch.check_rows([batch.rows])
-        shapes, dims, rows = batch.with_rows(batch.rows * chosen.cluster.size), batch.dims, batch.rows
+        own = LocalBatch.of(call, chosen.batch_dims)
+        own.check_rows([own.rows])
+        shapes, dims, rows = own.with_rows(own.rows * chosen.cluster.size), own.dims, own.rows
     return Pipeline(chosen, Alone()).plan(
         Request(model, forward, ModelState(model, forward), call.form, shapes, dims), rows
     )

@@ -36,6 +36,7 @@ class Given(NamedTuple):
     batch_dims: BatchDims | None
     pin: Pin | None
     plan: Plan | str | os.PathLike[str] | None
+    batch: str | None
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Options:
     optimizer: GivenOptimizer | None
     backend: str
     batch_dims: BatchDims
+    batch: str | None  # "global", or None if the user has not said
     pins: Mapping[str, WeightDims]
     record: Record | None  # of a saved plan
     cluster: Cluster  # without a mesh, one of no axes
@@ -145,6 +147,7 @@ def _agreed(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given, sh
         "memory": asked,
         "backend": given.backend,
         "batch_dims": given.batch_dims,
+        "batch": given.batch,
         "pin": pins,
         "plan": saved and digest([repr(saved.record)]),
     }
@@ -165,6 +168,7 @@ def _agreed(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given, sh
         optimizer=given.optimizer,
         backend="inductor" if all(ranks.gather(has_toolchain)) else "eager",
         batch_dims=given.batch_dims or {},
+        batch=given.batch,
         pins=pins,
         record=saved.record if saved else None,
         cluster=cluster,
@@ -172,7 +176,12 @@ def _agreed(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given, sh
 
 
 def _check(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given) -> None:
-    _, forward, optimizer, backend, batch_dims, pin, plan = given
+    _, forward, optimizer, backend, batch_dims, pin, plan, batch = given
+    if not isinstance(batch, str | None):
+        raise TypeError(f"batch must be 'global' or None, not {type(batch).__name__}. An example goes in kwargs")
+    if batch not in (None, "global"):
+        reason = "is not available yet" if batch == "local" else "has no meaning"
+        raise ValueError(f"batch={batch!r} {reason}. Pass 'global' or None")
     if not isinstance(plan, Plan | str | os.PathLike | None):
         raise TypeError(f"plan must be a Plan or the path of a saved one, not {type(plan).__name__}")
     if plan and pin:

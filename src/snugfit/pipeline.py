@@ -30,6 +30,7 @@ from snugfit.search import joint
 from snugfit.search.choice import Judge
 from snugfit.search.keeping import Kept, keep_gathered
 from snugfit.search.record import Outdated, Record
+from snugfit.search.sharding.batch_positions import refuse_taking_the_batch_apart
 from snugfit.search.sharding.pins import WeightDims
 from snugfit.search.sharding.space import refuse_attention_over_the_batch
 
@@ -141,6 +142,8 @@ class Pipeline:
             order_by_first_use(captured.step)
             if all(dim is None for dim in self.given.batch_dims.values()):
                 refuse_attention_over_the_batch(captured.step)
+            if self.given.batch is None and self.ranks.size > 1:
+                refuse_taking_the_batch_apart(captured.step, request.batch_dims or ())
         return captured
 
     def _attempts(

@@ -233,15 +233,15 @@ class JointAttention(nn.Module):
 
     def forward(self, text, image, text_positions, image_positions):
         angles = torch.cat([text_positions, image_positions])
-        return self.down((self.up(torch.cat([text, image], 1)) * angles.cos()).tanh()).square().mean()
+        return self.down((self.up(torch.cat([text, image], 1)) * angles.cos()).softmax(-1)).square().mean()
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
-def test_sizes_that_are_equal_only_under_a_guard_are_not_cut_apart(backend):
+def test_sizes_that_are_equal_only_under_a_guard_are_cut_alike():
     model = JointAttention()
     args = torch.randn(1, 24, 8), torch.randn(1, 232, 8), torch.randn(24, 1), torch.randn(232, 1)
     reference = copy.deepcopy(model)
     with chunking("stages"):
-        step = snugfit.compile(model, args, backend=backend)
-    assert "in chunks(" in step.plan.code
+        step = snugfit.compile(model, args, backend="inductor")
+    assert re.search(r"in chunks\(\w+ \+ \w+,", step.plan.code)
     oracle.assert_same_backward(step, reference, *args)
+    oracle.assert_same_backward(step, reference, args[0][:, :20], args[1], args[2][:20], args[3])

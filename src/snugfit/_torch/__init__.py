@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 import torch.utils.checkpoint
 from torch import fx
@@ -214,6 +215,11 @@ class SymbolicSizes:
         symbol = self._env.create_symbol(example, source, dynamic_dim=DimDynamic.DYNAMIC)
         self._made.append(self._env.create_symintnode(symbol, hint=example, source=source))
         return self._made[-1]
+
+    def equalities(self) -> list[tuple[Any, Any]]:
+        """The pairs of expressions that running code needed to be equal. Torch substitutes only the simplest."""
+        guards = (self._env.replace(guard.expr) for guard in self._env.guards)
+        return [(guard.lhs, guard.rhs) for guard in guards if isinstance(guard, sympy.Eq)]
 
     def condition(self) -> Callable[[Sequence[int]], bool]:
         """A test of whether other values, one for each size made, take the path that the examples took."""

@@ -1,9 +1,9 @@
 """Turns a functional recording into a step graph: specs in place of fake tensors, the pause, and the hand-overs."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -19,13 +19,17 @@ from snugfit.graph.sizes import Size, Sizes, normal
 from snugfit.graph.spec import Spec
 from snugfit.graph.step import StepGraph
 
+Equalities: TypeAlias = Sequence[tuple[sympy.Expr, sympy.Expr]]
+
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def assemble(recording: Recording, names: Mapping[sympy.Symbol, sympy.Symbol], sizes: Sizes) -> StepGraph:
+def assemble(
+    recording: Recording, names: Mapping[sympy.Symbol, sympy.Symbol], equalities: Equalities, sizes: Sizes
+) -> StepGraph:
     """Consumes the recording. `names` maps torch's symbols to ours."""
     graph = recording.graph
-    freeze = _Freezer(names)
+    freeze = _Freezer(names, equalities)
     for node in graph.nodes:
         node.meta["spec"] = freeze.result(node.meta.pop("val"))
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), freeze.number)
@@ -47,8 +51,11 @@ def assemble(recording: Recording, names: Mapping[sympy.Symbol, sympy.Symbol], s
 class _Freezer:
     """Replaces torch's symbolic numbers by plain expressions, now that every equality between sizes is known."""
 
-    def __init__(self, names: Mapping[sympy.Symbol, sympy.Symbol]) -> None:
+    def __init__(self, names: Mapping[sympy.Symbol, sympy.Symbol], equalities: Equalities) -> None:
         self._names = names
+        self._equal_sums = [
+            (left, right) for left, right in equalities if left.is_Add and all(term.is_Symbol for term in left.args)
+        ]
         self._known: dict[Any, Any] = {}
         self._maxima_in_shapes: set[sympy.Expr] = set()
 
@@ -58,7 +65,7 @@ class _Freezer:
         expression = _torch.expression(value)
         key = (type(value), expression)
         if key not in self._known:
-            renamed = expression.xreplace(self._names)
+            renamed = self._unified(expression).xreplace(self._names)
             if isinstance(value, torch.SymInt):
                 self._known[key] = normal(renamed)
             else:
@@ -76,6 +83,14 @@ class _Freezer:
         shape = tuple(map(self.number, fake.shape))
         self._maxima_in_shapes.update(*map(_maxima, shape))
         return replace(fake, shape=shape, stride=tuple(map(self._stride, fake.stride)))
+
+    def _unified(self, expression: sympy.Expr) -> sympy.Expr:
+        """With `a + b` as `c + d` where those are equal, as for joined tokens and their joined positions."""
+        for left, right in self._equal_sums:
+            if left.free_symbols <= expression.free_symbols:
+                replaced = sympy.expand(expression.xreplace({left.args[0]: right - left + left.args[0]}))
+                expression = expression if replaced.free_symbols & left.free_symbols else replaced
+        return expression
 
     def _stride(self, value: Any) -> Size:
         """Torch multiplies by `Max(1, size)`. That matters only to empty tensors, and hides that one is dense."""

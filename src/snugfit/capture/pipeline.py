@@ -95,7 +95,7 @@ def _capture(request: Request, decompositions: Table, symbolic: bool) -> Capture
         watched = watch_results(recording.graph)
         recording = functionalized(recording, decompositions)
     condition = world.condition() if symbolic else lambda values: list(values) == list(sizes.values())
-    step = assemble(recording, names, sizes)
+    step = assemble(recording, names, world.equalities(), sizes)
     refuse_kept_results(watched)
     return Capture(
         step,

@@ -15,10 +15,10 @@ from tests.support.ranks import RankPool, arranged
 from tests.support.zoo import SGD, ZOO, cross_entropy, own_loss
 
 
-def compiled(mesh, model, batch, **options):
+def compiled(mesh, model, batch, batch_meaning=None, **options):
     reference = copy.deepcopy(model)
     return snugfit.compile(
-        model, (), oracle.own_rows(batch, mesh), mesh=mesh, **{"backend": "eager"} | options
+        model, (), oracle.own_rows(batch, mesh), mesh=mesh, batch=batch_meaning, **{"backend": "eager"} | options
     ), reference
 
 
@@ -206,7 +206,7 @@ def coupled_rows(mesh):
         return functional.cross_entropy(scores, torch.arange(len(x))) + in_order.square().mean()
 
     batch = {"x": torch.randn(7, 6), "y": torch.randn(7, 6)}
-    step, reference = compiled(mesh, models.mlp(6, 8, 4), batch, forward=contrastive)
+    step, reference = compiled(mesh, models.mlp(6, 8, 4), batch, forward=contrastive, batch_meaning="global")
     oracle.assert_same_backward(step, reference, forward=contrastive, mesh=mesh, **batch)
 
 

@@ -1,0 +1,158 @@
+"""Finds where a model takes its batch apart by position, as in `chosen, rejected = scores.chunk(2)`.
+
+Such code was written for one rank's rows. On the global batch it would pair rank 0's rows with rank 1's. The batch is
+followed from the inputs through the factor rules, and each op that does not let it through is looked at.
+"""
+
+import bisect
+import itertools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+from torch import fx
+
+from snugfit.errors import CaptureError
+from snugfit.factors.division import Divider, Split
+from snugfit.graph.edit import ancestors, descendants
+from snugfit.graph.nodes import (
+    Primitive,
+    arguments,
+    aten,
+    family,
+    first,
+    is_backward,
+    is_item,
+    is_pointwise,
+    is_view,
+    operands,
+    results,
+    spec,
+)
+from snugfit.graph.sizes import Sizes, evaluate, names_in
+from snugfit.graph.step import GLOBAL_BATCH, StepGraph
+
+_BY_INDEX = (aten.index_select, aten.gather, aten.scatter, aten.scatter_add, aten.index_add, aten.index_copy)
+_BY_INDICES = (aten.index, aten._unsafe_index, aten.index_put, aten._unsafe_index_put)
+
+
+class _Batch(NamedTuple):
+    """Where the rows lie in a tensor: in `dim`, behind major factors of `outer` entries."""
+
+    dim: int
+    outer: int
+    rows: int
+
+
+def refuse_taking_the_batch_apart(step: StepGraph, batch_dims: Sequence[int | None]) -> None:
+    if op := next(itertools.chain(_by_position(step, batch_dims), _by_halves(step)), None):
+        raise CaptureError(
+            f"{op.meta['source']}: this line picks rows of the batch by their position ({family(op).__name__}). On a "
+            "mesh the model sees the global batch, with all of rank 0's rows before rank 1's. If the line is meant for "
+            'that, pass batch="global". If it is meant for the rows of one rank, as under DDP, then give the parts as '
+            'separate inputs, or along a dim of their own, since batch="local" is not available yet'
+        )
+
+
+def _by_position(step: StepGraph, batch_dims: Sequence[int | None]) -> Iterator[fx.Node]:
+    carried: dict[fx.Node, set[_Batch]] = defaultdict(set)
+    for slot, node in step.placeholders.items():
+        if slot.kind == "input" and (dim := batch_dims[slot.index]) is not None:
+            rows = _shape(node, step.sizes)[dim]
+            carried[node].update([_Batch(dim, 1, rows)] * (rows > 1))
+    for op in _forward_calls(step):
+        for at, value in enumerate(operands(op)):
+            for batch in carried[value] if spec(value).numel(step.sizes) else ():
+                if at == 0 and _picks_rows(op, batch, step.sizes):
+                    yield op
+                for result, found in _carried_on(op, at, batch, step.sizes):
+                    carried[result].update([found] * (found.rows > 1))
+
+
+def _by_halves(step: StepGraph) -> Iterator[fx.Node]:
+    """Labels and masks such as `(arange(n) + n // 2) % n` pair rows too, without touching them."""
+    from_data = descendants(node for slot, node in step.placeholders.items() if slot.kind != "constant")
+    for op in _forward_calls(step):
+        if op not in from_data and (is_pointwise(op) or family(op) is aten.roll):
+            numbers: list[Any] = []
+            fx.node.map_aggregate(op.args, numbers.append)
+            parts = (
+                part for each in numbers if isinstance(each, sympy.Basic) for part in sympy.preorder_traversal(each)
+            )
+            if any(type(part).__name__ == "FloorDiv" and GLOBAL_BATCH.name in names_in(part) for part in parts):
+                yield op
+
+
+def _picks_rows(op: fx.Node, batch: _Batch, sizes: Sizes) -> bool:
+    """For an op whose first operand carries the batch."""
+    kind, given, shape = family(op), arguments(op), _shape(operands(op)[0], sizes)
+
+    def is_along(*dims: int) -> bool:
+        return batch.dim in [dim % len(shape) for dim in dims]
+
+    if op.target is aten.view.default:
+        dim, _, rows = _after_view(op, batch, sizes)
+        # As view(-1, 2) groups neighbours, which a rank has together. In view(2, -1) the major part is fixed.
+        return rows < batch.rows and GLOBAL_BATCH.name not in names_in(spec(op).shape[dim])
+    if kind in (aten.slice, aten.slice_scatter) and is_along(given["dim"]):
+        bounds = (None if given[name] is None else evaluate(given[name], sizes) for name in ("start", "end", "step"))
+        taken, run = range(shape[batch.dim])[slice(*bounds)], shape[batch.dim] // batch.outer
+        # Every rank's rows are treated alike by x[1::2], and by a cut between the major factor's entries.
+        return bool(taken) and (taken.start % run >= taken.step or -(taken[-1] + 1) % run >= taken.step)
+    if kind in (aten.select, aten.select_scatter) and is_along(given["dim"]):
+        siblings = (arguments(user) for user in first(op).users if family(user) is aten.select)
+        taken_rows = {evaluate(each["index"], sizes) % shape[batch.dim] for each in siblings if is_along(each["dim"])}
+        return kind is aten.select and len(taken_rows) < shape[batch.dim]  # a loop over all rows picks none
+    if kind in (aten.flip, aten.roll):
+        return not given["dims"] or is_along(*given["dims"])
+    if kind is aten.diagonal:
+        return given["offset"] != 0 and is_along(given["dim1"], given["dim2"])
+    index = None
+    if kind in _BY_INDICES:
+        index = dict(enumerate(given["indices"])).get(batch.dim)
+    elif kind is aten.embedding or kind in _BY_INDEX:
+        index = given.get("index", given.get("indices")) if is_along(given.get("dim", 0)) else None
+    return index is not None and spec(index).dtype.itemsize > 1 and _holds_positions(index, batch, sizes)
+
+
+def _holds_positions(index: fx.Node, batch: _Batch, sizes: Sizes) -> bool:
+    """Whether the caller gave the indices, or they count off only some rows. Others were worked out globally."""
+    sources = ancestors([index])
+    made = {family(n) for n in sources if n.op != "placeholder" and not (is_view(n) or is_pointwise(n))} - {
+        aten._to_copy
+    }
+    return not made or (made == {aten.arange} and spec(index).numel(sizes) < batch.rows)
+
+
+def _carried_on(op: fx.Node, operand: int, batch: _Batch, sizes: Sizes) -> Iterator[tuple[fx.Node, _Batch]]:
+    if op.target is aten.view.default:
+        yield op, _after_view(op, batch, sizes)
+    elif division := Divider(op).holding(operand, Split(batch.dim, batch.outer), whole=1):  # whatever its size is
+        for result, part in zip(results(op), division.results, strict=True):
+            if result and isinstance(part, Split):
+                yield result, _Batch(part.dim, evaluate(part.outer, sizes), batch.rows)
+    else:  # without a rule, a dim that keeps its place and size is taken to keep its meaning
+        size = spec(operands(op)[operand]).shape[batch.dim]
+        for result in filter(None, results(op)):
+            if spec(result).shape[batch.dim : batch.dim + 1] == (size,):
+                yield result, batch
+
+
+def _after_view(view: fx.Node, batch: _Batch, sizes: Sizes) -> _Batch:
+    """The batch in the result, or its major part if the view cuts it in two."""
+    ahead = math.prod(_shape(first(view), sizes)[: batch.dim]) * batch.outer
+    products = list(itertools.accumulate(_shape(view, sizes), operator.mul, initial=1))
+    dim = bisect.bisect_right(products, ahead) - 1
+    return _Batch(dim, max(ahead // products[dim], 1), min(products[dim + 1] // ahead, batch.rows))
+
+
+def _forward_calls(step: StepGraph) -> list[fx.Node]:
+    calls = (node for node in step.graph.nodes if node.op == "call_function" and node.target is not Primitive.PAUSE)
+    return [node for node in calls if not (is_backward(node) or is_item(node)) and node.meta["spec"] is not None]
+
+
+def _shape(value: fx.Node, sizes: Sizes) -> list[int]:
+    return spec(value).geometry(sizes)[0]
