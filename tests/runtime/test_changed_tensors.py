@@ -24,9 +24,9 @@ def update_in_backward(model, through_data):
         weight.register_post_accumulate_grad_hook(update)
 
 
-def train_by_hooks(mesh, tight, through_data):
-    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(3)), models.mlp(256, 256, 8))
-    reference, batch = copy.deepcopy(model), {"x": torch.randn(512, 256)}
+def train_by_hooks(mesh, tight, through_data, device="cpu"):
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(3)), models.mlp(256, 256, 8)).to(device)
+    reference, batch = copy.deepcopy(model), {"x": torch.randn(512, 256, device=device)}
     options = {"forward": squares, "backend": "eager", "mesh": mesh}
     step = (oracle.compile_tight if tight else snugfit.compile)(model, (), oracle.own_rows(batch, mesh), **options)
     for each in (step, reference):
@@ -43,6 +43,11 @@ def test_a_hook_may_update_its_weight(tight, through_data):
 
 def test_a_hook_may_update_its_shard(two_ranks):
     two_ranks(train_by_hooks, False, False)
+
+
+@pytest.mark.gpu
+def test_a_hook_may_update_its_weight_on_a_gpu():
+    train_by_hooks(None, False, True, "cuda")
 
 
 class Distilling(nn.Module):
@@ -84,11 +89,13 @@ def test_a_change_that_no_version_counter_sees_is_an_error_if_it_would_be_recomp
         loss.backward()
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("change", [torch.detach, lambda weight: weight.data])
-def test_a_hook_that_changes_another_weight_is_noticed(change):
-    model, x = models.mlp(256, 256, 256, 256, 256), torch.randn(8, 256)
+def test_a_hook_that_changes_another_weight_is_noticed(change, device):
+    model, x = models.mlp(256, 256, 256, 256, 256).to(device), torch.randn(8, 256, device=device)
     forward = lambda model, x: torch.utils.checkpoint.checkpoint(squares, model, x, use_reentrant=False)  # noqa: E731
     step = snugfit.compile(model, (x,), forward=forward, backend="eager")
+    step(x).backward()
     model[-1].weight.register_hook(lambda gradient: (change(model[2].weight).mul_(2), gradient)[1])
     with pytest.raises(RuntimeError, match=r"2\.weight was changed in place"):
         step(x).backward()

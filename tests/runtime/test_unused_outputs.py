@@ -27,8 +27,11 @@ class WithMetrics(nn.Module):
         )
 
 
-def differentiate_each_choice(mesh, backend, chunking):
-    model, batch = WithMetrics(), {"x": torch.randn(256, 16), "mask": torch.zeros(256)}
+def differentiate_each_choice(mesh, backend, chunking, device="cpu"):
+    model, batch = (
+        WithMetrics().to(device),
+        {"x": torch.randn(256, 16, device=device), "mask": torch.zeros(256, device=device)},
+    )
     reference, own = copy.deepcopy(model), oracle.own_rows(batch, mesh)
     with forcing.chunking(chunking) if chunking else contextlib.nullcontext():
         step = snugfit.compile(model, (), own, backend=backend, mesh=mesh)
@@ -51,3 +54,8 @@ def test_an_unused_output_has_no_part_in_the_gradients(backend, chunking):
 
 def test_an_unused_output_has_no_part_in_the_gradients_on_a_mesh(two_ranks):
     two_ranks(differentiate_each_choice, "eager", None)
+
+
+@pytest.mark.gpu
+def test_an_unused_output_has_no_part_in_the_gradients_on_two_gpus(two_gpus):
+    two_gpus(differentiate_each_choice, "eager", None, "cuda")

@@ -27,8 +27,8 @@ def skip_bad_batches(mesh):
     own, kept = oracle.own_rows(batch, mesh)["x"], []
 
     def train():
-        for scale in (torch.nan, 1, torch.nan, torch.nan, 1):
-            loss = step(own.mul_(scale) if scale == 1 else bad)
+        for x in (bad, own, bad, bad, own):
+            loss = step(x)
             if not loss.isfinite():
                 kept.extend([loss] * (mesh is None or mesh.get_rank() == 1))
                 continue
@@ -73,3 +73,19 @@ def test_a_backward_that_stops_early_holds_no_memory_in_the_next_step(ending):
         step(**batch).backward()
 
     assert oracle.resident_bytes(step, batch) + meter.rise(train) <= step.plan.peak_memory
+
+
+def peak_on_a_card_with_skipped_backwards():
+    model, x = models.mlp(256, *[2048] * 4, 256).cuda(), torch.ones(8192, 256, device="cuda")
+    with forcing.without_chunking():
+        step = oracle.compile_tight(model, (x,), forward=squares, backend="eager", optimizer=None)
+    torch.cuda.reset_peak_memory_stats()
+    losses = [step(x) for _ in range(3)]
+    losses[-1].backward()
+    return torch.cuda.max_memory_allocated(), step.plan.budget
+
+
+@pytest.mark.gpu
+def test_skipped_backwards_keep_the_budget_on_a_gpu(at_full_size):
+    peak, budget = at_full_size(peak_on_a_card_with_skipped_backwards)
+    assert peak <= budget

@@ -23,7 +23,7 @@ class Diffusion(nn.Module):
     def forward(self, x):
         mean = self.encoder(x)
         noise = self.draw(mean)
-        time = torch.randint(0, 10, (len(x), 1))
+        time = torch.randint(0, 10, (len(x), 1), device=x.device)
         return ((self.denoiser(mean * time) - noise) * torch.randint_like(x, 1, 3)).square().mean()
 
 
@@ -35,4 +35,13 @@ def test_chunking_keeps_the_order_of_draws(draw, chunking):
     with forcing.chunking(chunking):
         step = snugfit.compile(model, (x,), backend="eager")
     assert "in chunks(" in step.plan.code or (chunking == "batch" and draw != "like")
+    oracle.assert_same_backward(step, reference, x)
+
+
+@pytest.mark.gpu
+def test_chunking_keeps_the_order_of_draws_on_a_gpu():
+    model, x = Diffusion(torch.randn_like).cuda(), torch.randn(256, 16, device="cuda")
+    reference = copy.deepcopy(model)
+    with forcing.chunking("batch"):
+        step = snugfit.compile(model, (x,), backend="eager")
     oracle.assert_same_backward(step, reference, x)
