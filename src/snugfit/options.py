@@ -11,8 +11,9 @@ from torch import nn
 from snugfit import _torch, lazy
 from snugfit._torch import inductor
 from snugfit.capture.call import BatchDims, Call, CallForm
+from snugfit.cost import allocator
 from snugfit.cost.cluster import Cluster
-from snugfit.cost.device import Device, usable_memory
+from snugfit.cost.device import Device
 from snugfit.cost.host import usable_host_memory
 from snugfit.cost.optimizer import GivenOptimizer, is_optimizer
 from snugfit.escaping import printable
@@ -52,11 +53,17 @@ class Options:
     pins: Mapping[str, WeightDims]
     record: Record | None  # of a saved plan
     cluster: Cluster  # without a mesh, one of no axes
+    allowance: allocator.Allowance  # for fragmentation
     measuring: bool = True  # whether kernels may be run and compiled
 
     @property
     def fusing(self) -> bool:
         return self.backend == "inductor"
+
+    @property
+    def room(self) -> int:
+        """What the budget leaves for tensors."""
+        return self.allowance.room_in(self.budget)
 
 
 def check_module(model: nn.Module) -> None:
@@ -105,10 +112,13 @@ def device_of(parameters: Iterable[torch.Tensor], form: CallForm) -> torch.devic
 
 
 def resolve(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given) -> Options:
+    device = device_of(model.parameters(), call.form)
+    if Device.nominal(device).type == "cuda":
+        allocator.use_expandable_segments()
     found = _agreed(model, call, ranks, given, ranks.shape)
     # Timing kernels takes memory. Only what the gradients will need anyway is sure to be within the budget.
     room = sum(each.nbytes for each in model.parameters() if each.requires_grad and each.grad is None) // ranks.size
-    cluster = machine.figures(device_of(model.parameters(), call.form), ranks, room, found.fusing)
+    cluster = machine.figures(device, ranks, room, found.fusing)
     return replace(found, cluster=cluster)
 
 
@@ -124,10 +134,12 @@ def on_paper(model: nn.Module, call: Call, cluster: Cluster | None, given: Given
             usable=usable,
             budget=min(found.asked or usable, usable),
             cluster=cluster,
+            allowance=allocator.EXPANDABLE,
             measuring=False,
         )
     cluster = cluster or machine.figures(device_of(model.parameters(), call.form), Alone(), 0, found.fusing)
-    return replace(found, budget=found.asked or found.usable, cluster=cluster, measuring=False)
+    allowance = allocator.EXPANDABLE if cluster.device.type == "cuda" else allocator.Allowance()
+    return replace(found, budget=found.asked or found.usable, cluster=cluster, allowance=allowance, measuring=False)
 
 
 def _agreed(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given, shape: tuple[int, ...]) -> Options:
@@ -152,14 +164,13 @@ def _agreed(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given, sh
         "plan": saved and digest([repr(saved.record)]),
     }
     ranks.require_same("the options of compile", [f"{name}={value!r}" for name, value in said.items()])
-    held = sum(
-        _torch.local_shard(tensor).nbytes
+    held = [
+        _torch.local_shard(tensor)
         for tensor in (*model.parameters(), *model.buffers(), *call.tensors)
         if not lazy.is_lazy(tensor)
-    )
-    sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    own = held + usable_host_memory(sharers) if device.type == "cpu" else usable_memory(device, held)
-    usable = min(ranks.gather(own))
+    ]
+    usables, allowances = zip(*ranks.gather((_usable(device, held), allocator.allowance(device, held))), strict=True)
+    usable = min(usables)
     return Options(
         asked=asked,
         budget=min(asked or usable, usable),
@@ -172,7 +183,17 @@ def _agreed(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given, sh
         pins=pins,
         record=saved.record if saved else None,
         cluster=cluster,
+        allowance=allocator.Allowance(*map(max, zip(*allowances, strict=True))),
     )
+
+
+def _usable(device: torch.device, held: list[torch.Tensor]) -> int:
+    """This process's share of the free memory, and what the step's own tensors already take."""
+    if device.type == "cuda":
+        free = allocator.usable_gpu_memory(device, held)
+    else:
+        free = usable_host_memory(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return free + sum(tensor.nbytes for tensor in held)
 
 
 def _check(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given) -> None:

@@ -18,21 +18,24 @@ from snugfit.capture.pipeline import Capture, Request, capture
 from snugfit.cost.cluster import Cluster
 from snugfit.emit.program import Source, generate
 from snugfit.emit.workspace import Workspaces
+from snugfit.errors import BudgetError
 from snugfit.prospecting import Prospector
 from snugfit.report import summary
 from snugfit.report.anatomy import Anatomy, peak_by_kind
 from snugfit.report.plan import Plan
+from snugfit.runtime import blas
 from snugfit.runtime.program import Program
 from snugfit.runtime.ranks import Alone, Ranks
 from snugfit.runtime.routine import load
 from snugfit.runtime.transport import Axes
 from snugfit.search import joint
-from snugfit.search.choice import Judge
+from snugfit.search.choice import Choice, Judge
 from snugfit.search.keeping import Kept, keep_gathered
 from snugfit.search.record import Outdated, Record
 from snugfit.search.sharding.batch_positions import refuse_taking_the_batch_apart
 from snugfit.search.sharding.pins import WeightDims
 from snugfit.search.sharding.space import refuse_attention_over_the_batch
+from snugfit.units import format_bytes
 
 _Layout: TypeAlias = tuple[tuple[int, ...], Mapping[str, WeightDims]]  # a mesh's shape, and how the weights lie on it
 
@@ -88,6 +91,7 @@ class Pipeline:
             device,
             rows,
             *load(source, verdict.choices, device),
+            allowance=self.given.allowance,
             lavish_bytes=max(prospect.frontier.lavish_bytes, plan.peak_memory),
             axes=axes,
             shares=prospect.sharded.shares,
@@ -98,6 +102,8 @@ class Pipeline:
 
     def _plan(self, request: Request, rows: int, held: _Layout | None) -> _Planned:
         given, ranks, device = self.given, self.ranks, self._device(request)
+        if given.measuring:
+            blas.make_room(device)
         with progress.shown(ranks.rank) as say, _collecting_seldom():
             say("capturing the step")
             captured = self._capture(request)
@@ -107,15 +113,15 @@ class Pipeline:
             for prospects in self._attempts(prospector, held, say):
                 say("choosing what to recompute and to chunk")
                 with contextlib.suppress(Outdated):
-                    verdict = joint.choose(given.budget, prospects, judge)
-                    if verdict.choices.accumulating.needs <= given.budget:
+                    verdict = joint.choose(given.room, prospects, judge)
+                    if verdict.choices.accumulating.needs <= given.room:
                         break
             else:
-                raise summary.refusal(verdict.choices.accumulating, given.budget, given.asked, bool(given.forward))
+                raise _refusal(verdict.choices.accumulating, given)
             say("writing the code")
             sizes = verdict.prospect.sharded.step.sizes
             source = generate(verdict.choices.schedules(), sizes, device, on_mesh=request.batch_dims is not None)
-            kept = keep_gathered(verdict.choices, given.budget, ranks.largest)
+            kept = keep_gathered(verdict.choices, given.room, ranks.largest)
             workspaces.finish()
         record = Record.of(verdict, request.model, given.cluster.shape, prospector.digest)
         ranks.require_same("their plans", [record.ways, *record.schedules], "All need the same snugfit and torch")
@@ -127,7 +133,7 @@ class Pipeline:
             budget=given.budget,
             backend=given.backend,
             recomputed=len(verdict.choices.fresh.schedule.recomputed),
-            details=summary.details(verdict, kept, source, captured.step.sizes, given.backend),
+            details=summary.details(verdict, kept, source, captured.step.sizes, given.backend) | _lost(given),
             record=record,
             code=source.text,
             dissect=functools.partial(Anatomy.of, verdict, [point for each in prospects for point in each.points()]),
@@ -184,6 +190,20 @@ def _collecting_seldom() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*usual)
+
+
+def _refusal(smallest: Choice, given: options.Options) -> BudgetError:
+    needs = given.allowance.budget_for(smallest.needs)
+    error = summary.refusal(replace(smallest, needs=needs), given.budget, given.asked, bool(given.forward))
+    if needs == smallest.needs:
+        return error
+    text = f"{error.message}\nOf what it needs, {format_bytes(needs - smallest.needs)} is for fragmentation on the GPU."
+    return BudgetError(text, needs, error.peak_by_kind)
+
+
+def _lost(given: options.Options) -> dict[str, str]:
+    lost = given.budget - given.room
+    return {"allowance": f"{format_bytes(lost)} of the budget, for fragmentation"} if lost else {}
 
 
 def _tokens(request: Request) -> int:

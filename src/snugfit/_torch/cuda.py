@@ -10,7 +10,8 @@ import torch
 class Segment(NamedTuple):
     """Memory that the allocator has taken from the driver."""
 
-    addresses: range
+    address: int
+    size: int
     unused: int
     is_expandable: bool
     is_private: bool  # it belongs to a CUDA graph, or to a pool of the user's
@@ -30,7 +31,8 @@ def segments(device: torch.device) -> list[Segment]:
     """Only the native allocator has any."""
     return [
         Segment(
-            range(each["address"], each["address"] + each["total_size"]),
+            each["address"],
+            each["total_size"],
             each["total_size"] - each["active_size"],
             each["is_expandable"],
             any(each["segment_pool_id"]),

@@ -5,9 +5,10 @@ import os
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import psutil
 import torch
 
+from snugfit._torch import cuda
+from snugfit.cost.allocator import less_headroom
 from snugfit.units import parse_bytes
 
 MIB = 1 << 20
@@ -122,14 +123,14 @@ class Device:
             figures = cls.named(
                 next((name for name in _DATASHEETS if f"{name} " in f"{card.name} ".replace("-", " ")), "H100")
             )
-            # cuBLAS and cuBLASLt keep a workspace for the forward thread and another for the backward one.
-            figures = replace(figures, memory=card.total_memory, reserve=2 * (33 if card.major >= 9 else 10) * MIB)
+            # One workspace is for forward's thread and one for autograd's.
+            figures = replace(figures, memory=card.total_memory, reserve=2 * cuda.blas_workspace_bytes(device))
         return replace(figures, per_node=int(os.environ.get("LOCAL_WORLD_SIZE", figures.per_node)))
 
     @property
     def usable(self) -> int:
         """Of a GPU that runs nothing else."""
-        return _less_headroom(self.memory)
+        return less_headroom(self.memory)
 
     @property
     def exposed(self) -> float:
@@ -145,19 +146,6 @@ class Device:
 
 def named_devices() -> dict[str, Device]:
     return {name: Device.named(name) for name in _DATASHEETS}
-
-
-def usable_memory(device: torch.device, held: int, sharers: int = 1) -> int:
-    """What a step can use: its share of the free memory, less headroom, plus the `held` bytes that its weights take."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return held + _less_headroom(torch.cuda.mem_get_info(device)[0] + cached)
-    return held + int(0.9 * psutil.virtual_memory().available / sharers)
-
-
-def _less_headroom(free: int) -> int:
-    """Fragmentation takes a share, and kernels and NCCL's buffers are loaded later."""
-    return max(int(0.93 * free) - 1024 * MIB, 0)
 
 
 def _plain(name: str) -> str:

@@ -94,7 +94,8 @@ class Dispatcher:
                 self.kept.tensors.clear()
                 resident = max((each.program.resident for each in self._guarded), key=lambda each: each.always)
                 held = resident.always + resident.gradients * self._has_gradients() + self._waiting.held().bytes
-                budget, held = self.plans[0].budget, self.ranks.largest(held)
+                budget, allowance = self.plans[0].budget, self._guarded[0].program.allowance
+                held = self.ranks.largest(held) + budget - allowance.room_in(budget)
                 stack.enter_context(whole_weights.gathered(self.model, self.ranks, budget, held))
                 stack.callback(setattr, self, "_is_gathered", False)
                 self._is_gathered = True

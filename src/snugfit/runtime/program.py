@@ -11,6 +11,7 @@ from torch import Tensor
 from snugfit.capture.call import Shapes
 from snugfit.capture.pipeline import Capture
 from snugfit.capture.state import ModelState
+from snugfit.cost.allocator import Allowance
 from snugfit.cost.resident import Resident
 from snugfit.errors import BudgetError
 from snugfit.factors.division import Split
@@ -37,6 +38,7 @@ class Program:
     rows: int  # on a mesh, the most rows that a rank may have
     fresh: Routine  # for a call that finds no gradients, and may use their room
     accumulating: Routine
+    allowance: Allowance
     lavish_bytes: int  # the peak of the fastest plan of all
     axes: Axes | None
     shares: tuple[Share, ...]
@@ -77,6 +79,8 @@ class Program:
         if self.accumulating.stages:
             # Autograd holds one call's gradients until it has the other's too.
             needed = max(needed, held + self.accumulating.waiting + worst_backward) + self.accumulating.gradient_bytes
+        ample = max(needed, 2 * self.lavish_bytes + held + self.accumulating.gradient_bytes)
+        needed = self.allowance.budget_for(needed)
         if needed <= self.plan.budget:
             return None
         return BudgetError(
@@ -84,5 +88,5 @@ class Program:
             f"need {format_bytes(needed)}, and the budget is {format_bytes(self.plan.budget)}. No gradient has been "
             "changed. Call backward before the next forward, or make calls that need no gradients first and under "
             "torch.no_grad(), or make all the calls inside forward=, where they are planned together",
-            minimum=max(needed, 2 * self.lavish_bytes + held + self.accumulating.gradient_bytes),
+            minimum=self.allowance.budget_for(ample),
         )
