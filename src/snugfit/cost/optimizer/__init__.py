@@ -27,6 +27,7 @@ MakeOptimizer: TypeAlias = Callable[[list[nn.Parameter]], Any]
 GivenOptimizer: TypeAlias = MakeOptimizer | Optimizer | Sequence[Any] | Mapping[str, Any]
 
 _GATHERED = 5  # copies of a weight: itself, its gradient, its state, and the buffers of a gather
+_UNTRIED = 3  # more of its largest tensor, which a line search may hold on a path that the trial did not take
 # The elements of a miniature's weight: enough to choose a path, and enough for an 8-bit optimizer to quantise it.
 _TINY, _QUANTISED = 64, 1 << 14
 
@@ -131,4 +132,7 @@ def _cost(trace: Trace, fractions: Mapping[Any, float], device: Device) -> Optim
     live = list(itertools.accumulate(map(allocated, trace.changes), initial=0))
     state = max([0, *(live[moment] for moment in trace.passes)])
     moved = sum(nbytes * fractions.get(owner, 1) for owner, nbytes in trace.traffic.items())
-    return OptimizerCost(state, max(live) - state, trace.calls * device.call_seconds + moved / device.bandwidth)
+    untried = _UNTRIED * max(map(allocated, trace.changes)) if trace.searches else 0
+    return OptimizerCost(
+        state + untried, max(live) - state, trace.calls * device.call_seconds + moved / device.bandwidth
+    )

@@ -42,9 +42,10 @@ class Trace:
     traffic: Counter[str | None] = field(default_factory=Counter)  # the bytes that it moved, by their owner
     reads: list[Any] = field(default_factory=list)  # each number that Python took from a tensor
     has_guessed: bool = False  # some of those
-    # For each op from outside torch, whose insides fakes do not show: its largest tensor's elements, and its workspace.
+    # For LAPACK's ops and custom ones, whose insides fakes hide: the largest tensor's elements, and the workspace.
     custom_ops: dict[_torch.OpOverload, tuple[int, int]] = field(default_factory=dict)
     gathers: bool = False  # whether it needs more than its own shard of a weight
+    searches: bool = False  # whether it has called its closure several times in a step
     has_subclasses: bool = False
     has_updated: bool = False
 
@@ -76,7 +77,9 @@ class Sandbox:
     def new(self, spec: Spec, owner: str | None) -> Tensor:
         with contextlib.nullcontext() if self._shrink else self._fake:
             tensor = spec.empty({})
-        return self._adopt(tensor.zero_() if self._shrink else tensor, owner)
+        if self._shrink:
+            tensor.copy_(torch.rand(tensor.shape))
+        return self._adopt(tensor, owner)
 
     def owner(self, tensor: Tensor) -> str | None:
         return self._blocks[_torch.storage_id(tensor)].owner
@@ -158,7 +161,7 @@ class Sandbox:
         touched = {key: self._blocks[key] for key in map(_torch.storage_id, given + made)}
         if op.overloadpacket in PRODUCTS and result.itemsize == 2:  # a library may copy each matrix, to float32
             self._borrow(2 * sum(block.nbytes for block in touched.values()))
-        if op.namespace != "aten" and given and not _torch.is_collective(op):
+        if (op.namespace != "aten" or "linalg" in op.__name__) and given and not _torch.is_collective(op):
             self._account_custom(op, args, kwargs, max(tensor.numel() for tensor in given))
         trace.has_updated |= any(isinstance(tensor, nn.Parameter) or self.owner(tensor) for tensor in written)
         trace.calls += 1

@@ -21,7 +21,7 @@ from snugfit.graph.spec import Spec
 # State may appear late, as Lookahead's does. So a trial goes on for this many steps, or ops, after it last grew.
 _QUIET_STEPS, _QUIET_OPS = 12, 10_000
 _MOST_STEPS = 512
-_SURPRISES = 0.25  # of the made-up loss's evaluations
+_SURPRISES = 0.25  # of the made-up loss's evaluations, once the state has stopped growing
 _GROWTH = 1 / 256  # of the trained weights' bytes. Less than that in a step is bookkeeping
 
 
@@ -128,18 +128,19 @@ def _step_until_steady(
     most, quiet_steps, quiet_ops = -math.inf, 0, 0
     closure()
     for _ in range(_MOST_STEPS):
-        trace.calls = 0
+        trace.calls, passes = 0, len(trace.passes)
         trace.traffic.clear()
         for optimizer, parameter in zip(optimizers, closures, strict=True):
             optimizer.step(**{parameter.name: closure} if parameter else {})
+        trace.searches |= len(trace.passes) - passes > len(optimizers)
         if bowl:
-            bowl.move()
+            bowl.move(surprises=0 if sandbox.live > most + least_growth else _SURPRISES)
         closure()
         if sandbox.live > most + least_growth:
             most, quiet_steps, quiet_ops = sandbox.live, 0, 0
             continue
         quiet_steps, quiet_ops = quiet_steps + 1, quiet_ops + trace.calls
-        if is_prompt or quiet_steps >= _QUIET_STEPS or quiet_ops >= _QUIET_OPS:
+        if is_prompt or quiet_steps >= _QUIET_STEPS or (quiet_steps > 1 and quiet_ops >= _QUIET_OPS):
             return
     raise EndlessStateError(f"the optimizer's state still grows after {_MOST_STEPS} steps, so no budget holds it")
 
@@ -156,14 +157,16 @@ class _Bowl:
     def __init__(self) -> None:
         self._centres: dict[int, Tensor] = {}
         self._offsets: dict[int, Tensor] = {}
+        self._surprises = 0.0
 
-    def move(self) -> None:
+    def move(self, surprises: float) -> None:
+        self._surprises = surprises
         self._centres.clear()
 
     @torch.no_grad()
     def evaluate(self, weights: list[Tensor]) -> Tensor:
         """Sets the gradients. At times they are stale or the loss is too high, so that rare paths are taken too."""
-        is_stale, is_too_high = torch.rand(2, device="cpu") < _SURPRISES
+        is_stale, is_too_high = torch.rand(2, device="cpu") < self._surprises
         loss = 1e3 * is_too_high + torch.rand((), device="cpu") / 1e3
         for weight in weights:
             if id(weight) not in self._centres:
