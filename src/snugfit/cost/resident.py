@@ -3,13 +3,20 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
+
 from snugfit.capture.call import CallForm
-from snugfit.cost.device import Device
+from snugfit.cost.device import MIB, Device
 from snugfit.cost.kernels import Costs
 from snugfit.cost.optimizer import OptimizerCost, OptimizerProfile
-from snugfit.graph.nodes import spec
+from snugfit.graph.nodes import is_op, result_specs, spec
 from snugfit.graph.spec import Spec
 from snugfit.graph.step import StepGraph
+
+_HEAP = 1 * MIB  # tensors rounded up to pages, their Python objects, and oneDNN's descriptors
+_BLAS = 2 * MIB  # each thread's packed panels
+_GLOO = 2 * MIB  # its requests, and its threads' heaps
+_SMALL_STEP, _RAMP = 16 * MIB, 16  # above that size, a byte of scratch comes with each 16 of tensors
 
 
 @dataclass(frozen=True)
@@ -48,13 +55,28 @@ def resident_memory(step: StepGraph, costs: Costs, form: CallForm, optimizer: Op
     trained = [
         node for slot, node in placeholders.items() if slot.kind == "parameter" and slot.name in optimizer.trained
     ]
-    return Resident(
+    resident = Resident(
         weights=sum(weights),
         gradients=sum(map(costs.bytes, trained)),
         inputs=sum(inputs),
         optimizer=optimizer.cost(parameter_specs(step), costs.device),
         reserve=costs.device.reserve,
     )
+    return replace(resident, reserve=resident.reserve + _library_scratch(step, costs, resident))
+
+
+def _library_scratch(step: StepGraph, costs: Costs, resident: Resident) -> int:
+    """What a process on the CPU takes beside its tensors, which a container's limit counts and torch's allocator not.
+
+    Kernels' workspace that does come from that allocator is measured. This cannot be, since the resident set never
+    repeats exactly. The libraries touch only as much of their buffers as the operands fill, so a small step needs none.
+    """
+    if costs.device.type != "cpu":
+        return 0
+    made = (each for op in step.graph.nodes if is_op(op) for each in result_specs(op) if each)
+    size = resident.always + resident.gradients + max((each.nbytes(costs.sizes) for each in made), default=0)
+    most = _HEAP + _BLAS * torch.get_num_threads() + _GLOO * (costs.cluster.size > 1)
+    return min(max(size - _SMALL_STEP, 0) // _RAMP, most)
 
 
 def parameter_specs(step: StepGraph) -> dict[str, Spec]:
