@@ -1,22 +1,29 @@
 """A transformers `Trainer` whose steps snugfit plans. Nothing else in the core imports this module."""
 
 import contextlib
+import functools
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
+from accelerate import Accelerator  # type: ignore[import-untyped]
+from accelerate.utils import convert_to_fp32  # type: ignore[import-untyped]
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from transformers.optimization import Adafactor
 from transformers.trainer import SCHEDULER_NAME
 
 from snugfit import api
+from snugfit.errors import CaptureError
 from snugfit.runtime import checkpoints, whole_weights
 from snugfit.runtime.module import CompiledModule
 from snugfit.runtime.padding import pad_to_longest
 from snugfit.runtime.ranks import Ranks
+
+_MOST_PLANS = 8  # far more than growing batches need
 
 
 class Trainer(transformers.Trainer):
@@ -31,6 +38,7 @@ class Trainer(transformers.Trainer):
     lr_scheduler: Any
     _mesh: DeviceMesh | None
     _only_the_loss = _drops_outputs = False
+    _plans_the_criterion = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._options = {name: kwargs.pop(name) for name in ("memory", "backend", "pin", "plan") if name in kwargs}
@@ -50,16 +58,22 @@ class Trainer(transformers.Trainer):
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        is_own_loss = self.label_smoother is None and self.compute_loss_func is None
-        self._only_the_loss = is_own_loss and (not return_outputs or self._drops_outputs)
+        has_criterion = self.label_smoother is not None or self.compute_loss_func is not None
+        is_planned = not has_criterion or (self._plans_the_criterion and isinstance(model, _Routed))
+        self._only_the_loss = is_planned and (not return_outputs or self._drops_outputs)
         try:
-            result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+            if has_criterion and is_planned:
+                result = self._planned_criterion(model, inputs, num_items_in_batch)
+            else:
+                result = super().compute_loss(model, inputs, True, num_items_in_batch)
         finally:
             self._only_the_loss = False
-        if not (is_own_loss and self.model_accepts_loss_kwargs and num_items_in_batch is not None):
-            return result
-        # The base class takes the loss for one rank's share, and scales it up.
-        return (result[0] / self.args.world_size, result[1]) if return_outputs else result / self.args.world_size
+        if result is None:
+            return Trainer.compute_loss(self, model, inputs, return_outputs, num_items_in_batch)
+        loss, outputs = result
+        if is_planned and (self.model_accepts_loss_kwargs or self.compute_loss_func) and num_items_in_batch is not None:
+            loss = loss / self.args.world_size  # the base class takes it for one rank's share, and scales it up
+        return (loss, outputs) if return_outputs else loss
 
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
@@ -90,10 +104,22 @@ class Trainer(transformers.Trainer):
         """Accelerate leaves a model alone that is wrapped already, where it would otherwise add DDP."""
         return _Routed(self.model, self._call)
 
+    def _planned_criterion(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any) -> Any:
+        """The loss and the outputs, with label smoothing or `compute_loss_func` in the plan. None if it cannot be."""
+        reason = "it reads a value that keeps changing"
+        if self.compute_loss_func is None or not self.compiled or len(self.compiled.plans) < _MOST_PLANS:
+            try:
+                return model(**inputs, criterion_options={"num_items_in_batch": num_items_in_batch})
+            except CaptureError as error:
+                reason = str(error)
+        warnings.warn(f"the loss is computed outside the plan, and beside the budget, since {reason}", stacklevel=3)
+        self._plans_the_criterion = False
+        return None
+
     def _call(self, args: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
         is_training = torch.is_grad_enabled()
         inputs = {**inputs, "only_the_loss": self._only_the_loss}
-        with self.accelerator.autocast():
+        with contextlib.nullcontext() if "criterion_options" in inputs else self.accelerator.autocast():
             step = (self.compiled if is_training else self._evaluating) or self._compile(args, inputs, is_training)
             return step(*args, **inputs)
 
@@ -105,7 +131,9 @@ class Trainer(transformers.Trainer):
                 "optimizer_cls_and_kwargs=(torch.optim.Adafactor, {'lr': ...})"
             )
         options = {name: value for name, value in self._options.items() if is_training or name in ("memory", "backend")}
-        step = api.compile(self.model, args, inputs, mesh=self._mesh, forward=_forward, optimizer=optimizer, **options)
+        criterion = functools.partial(super().compute_loss, return_outputs=True)
+        forward = functools.partial(_forward, criterion, self.accelerator)
+        step = api.compile(self.model, args, inputs, mesh=self._mesh, forward=forward, optimizer=optimizer, **options)
         setattr(self, "compiled" if is_training else "_evaluating", step)
         if is_training and self._optimizer_folder:
             checkpoints.load_optimizer(self._optimizer_folder, self.model, optimizer)
@@ -153,7 +181,24 @@ class _Routed(nn.Module):
         return getattr(super().__getattr__("module"), name)
 
 
-def _forward(model: nn.Module, /, *args: Any, only_the_loss: bool, **inputs: Any) -> Any:
+def _forward(
+    criterion: Callable[..., Any],
+    accelerator: Accelerator,
+    model: nn.Module,
+    /,
+    *args: Any,
+    only_the_loss: bool,
+    criterion_options: dict[str, Any] | None = None,
+    **inputs: Any,
+) -> Any:
+    def as_prepared(args: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
+        with accelerator.autocast():
+            outputs = model(*args, **inputs)
+        return convert_to_fp32(outputs) if accelerator.native_amp else outputs
+
+    if criterion_options is not None:
+        loss, outputs = criterion(_Routed(model, as_prepared), inputs, **criterion_options)
+        return loss, {} if only_the_loss else outputs
     outputs = model(*args, **inputs)
     if not only_the_loss or (isinstance(outputs, dict) and "loss" not in outputs):
         return outputs

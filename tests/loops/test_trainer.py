@@ -9,6 +9,7 @@ import transformers
 from accelerate.state import AcceleratorState
 
 import snugfit.hf
+from snugfit.cost import meter
 from tests.support import oracle, zoo
 
 
@@ -22,6 +23,10 @@ class OwnLoss:
         outputs = model(inputs["input_ids"], attention_mask=inputs["attention_mask"])
         loss = (outputs.logits.square().mean(-1) * inputs["attention_mask"]).sum(1).mean() / 10
         return (loss, outputs) if return_outputs else loss
+
+
+def squared(outputs, labels, num_items_in_batch):
+    return (outputs.logits.square().mean(-1) * (labels >= 0)).sum() / num_items_in_batch
 
 
 def collate(rows):
@@ -57,6 +62,7 @@ def run(mesh, base, name, folder, resume=None, loss="usual"):
             collate,
             data,
             data[:4],
+            compute_loss_func=squared if loss == "function" else None,
             optimizer_cls_and_kwargs=(torch.optim.SGD, {"lr": 0.2, "momentum": 0.9}),
             **options,
         )
@@ -87,8 +93,47 @@ def test_it_trains_evaluates_saves_and_resumes_like_the_plain_trainer(name, rank
         oracle.assert_same_state(*saved)
 
 
-@pytest.mark.parametrize(("name", "loss"), [("lora", "smoothed"), ("llama", "own")])
+@pytest.mark.parametrize(("name", "loss"), [("lora", "smoothed"), ("llama", "own"), ("llama", "function")])
 def test_a_loss_that_is_computed_outside_the_model(name, loss, two_ranks, tmp_path):
     expected = run(None, transformers.Trainer, name, f"{tmp_path}/plain", None, loss)
     found = two_ranks(run, snugfit.hf.Trainer, name, f"{tmp_path}/ours", None, loss)[0]
     assert found == pytest.approx(expected, rel=1e-3)
+
+
+def tiny_trainer(folder, base=snugfit.hf.Trainer, arguments=(), **options):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=2000, **sizes, use_cache=False))
+    quiet = {"save_strategy": "no", "use_cpu": True, "disable_tqdm": True, "report_to": []}
+    arguments = transformers.TrainingArguments(folder, **{"max_steps": 2, **quiet, **dict(arguments)})
+    data = [{"input_ids": row} for row in torch.randint(1, 2000, (16, 64))]
+    return base(model, arguments, collate, data, **options)
+
+
+def test_label_smoothing_stays_within_the_promise(tmp_path):
+    trainer = tiny_trainer(tmp_path, arguments={"label_smoothing_factor": 0.1}, memory="8MiB", backend="eager")
+    rise = meter.rise(trainer.train)
+    assert oracle.resident_bytes(trainer.model, {}) + rise <= trainer.compiled.plan.peak_memory
+
+
+def test_a_loss_function_that_cannot_be_captured_still_trains(tmp_path):
+    def logged(outputs, labels, num_items_in_batch):
+        seen.append((loss := squared(outputs, labels, num_items_in_batch)).item())
+        return loss
+
+    seen = []
+    tiny_trainer(tmp_path, transformers.Trainer, compute_loss_func=logged).train()
+    with pytest.warns(UserWarning, match="outside the plan"):
+        tiny_trainer(tmp_path, compute_loss_func=logged, backend="eager").train()
+    assert seen[2:] == pytest.approx(seen[:2], rel=1e-4)
+
+
+def test_a_batch_that_does_not_fit_is_retried_smaller(tmp_path):
+    class WithLogits(OwnLoss, snugfit.hf.Trainer):
+        pass
+
+    arguments = {"auto_find_batch_size": True, "per_device_train_batch_size": 4}
+    trainer = tiny_trainer(tmp_path, WithLogits, arguments, memory="5MB", backend="eager")
+    assert trainer.train().global_step == 2
+    assert trainer.state.train_batch_size == 3
