@@ -32,6 +32,7 @@ from snugfit.search.sharding.strategies import Strategy, combine, distinct
 from snugfit.search.sharding.ties import Port
 
 Options: TypeAlias = Sequence[Sequence[Strategy]]  # for each tie
+Band: TypeAlias = tuple[int, ...]  # neighbouring axes that split each op in the same way
 
 _FUSED_TRAFFIC = 0.3  # the share of a pointwise op's reads and writes that fusion leaves
 _WINDOW_OPS = 6
@@ -39,6 +40,7 @@ _BUCKET = 4  # the collectives that are taken to share one latency
 _TRANSIENT = 0.25  # the share of one layer's short-lived tensors that is taken to exist at the peak
 _SOLVED_AT_ONCE = 20_000  # pairs of options. A larger problem is solved for one axis at a time
 _ROUNDS = 2
+_MOST_AXES = 3  # that are chosen freely, since a weight's layouts grow exponentially with them
 
 
 class Prices(NamedTuple):
@@ -62,6 +64,7 @@ class Problem:
         self.grid = Grid(cluster.shape, space.step.sizes, space.rows)
         self._nodes, self._costs = space.ties.nodes, Costs(cluster, space.step.sizes)
         self.conversions = Conversions(cluster, self.grid)
+        self._bands = _bands(cluster)
         self.strategy = functools.cache(self._strategy)
         self._own = functools.cache(self._own_costs)
         self._joint = functools.cache(self._conversion_costs)
@@ -76,7 +79,11 @@ class Problem:
         """A tie's strategies, given the numbers of the ways that it may take on each axis."""
         if self._nodes[tie].op == "placeholder" or tie in self.space.by_rows:
             ways = [self._placed_ways(tie, axis) for axis in range(len(ways))]
-        return distinct(filter(None, (self.strategy(tie, picks) for picks in itertools.product(*ways))))
+        found = []
+        for by_band in itertools.product(*(_in_step([ways[axis] for axis in band]) for band in self._bands)):
+            picks = dict(zip(itertools.chain(*self._bands), itertools.chain(*by_band), strict=True))
+            found.append(self.strategy(tie, tuple(picks.get(axis, 0) for axis in range(len(ways)))))
+        return distinct(filter(None, found))
 
     def all_options(self) -> Options:
         return [
@@ -109,18 +116,18 @@ class Problem:
         return self.best_of(kept, prices)
 
     def solve(self, prices: Prices) -> Answer:
-        """Exact for one axis or a small graph. Otherwise each axis in turn is solved with the others fixed."""
-        axes = [axis for axis, ranks in enumerate(self.grid.shape) if ranks > 1]
-        counts = [len(ways) ** len(axes) for ways in self.space.ways]
+        """Exact for one band or a small graph. Otherwise each band in turn is solved with the others fixed."""
+        bands = self._bands
+        counts = [len(ways) ** len(bands) for ways in self.space.ways]
         pairs = sum(counts[net.source.tie] * counts[sink.tie] for net in self.space.ties.nets for sink in net.sinks)
-        if len(axes) < 2 or pairs <= _SOLVED_AT_ONCE:
+        if len(bands) < 2 or pairs <= _SOLVED_AT_ONCE:
             return self.best_of(self.all_options(), prices)
         best, settled = self.data_parallel(prices), 0
-        for axis in axes[::-1] * _ROUNDS:  # the last axis has the fastest links, and so the most to gain
-            options = [self._varying(tie, strategy, axis) for tie, strategy in enumerate(best.strategies)]
+        for band in bands[::-1] * _ROUNDS:  # the last axis has the fastest links, and so the most to gain
+            options = [self._varying(tie, strategy, band) for tie, strategy in enumerate(best.strategies)]
             found = self.best_of(options, prices)
             best, settled = (found, 1) if found.objective < best.objective * (1 - 1e-6) else (best, settled + 1)
-            if settled == len(axes):
+            if settled == len(bands):
                 break
         return best
 
@@ -162,10 +169,10 @@ class Problem:
     def _strategy(self, tie: int, picks: tuple[int, ...]) -> Strategy | None:
         return combine(tuple(self.space.ways[tie][pick] for pick in picks), self.grid, is_weight(self._nodes[tie]))
 
-    def _varying(self, tie: int, strategy: Strategy, axis: int) -> list[Strategy]:
+    def _varying(self, tie: int, strategy: Strategy, band: Band) -> list[Strategy]:
         picks, count = self.picks(tie, strategy), len(self.space.ways[tie])
         return distinct(
-            [strategy, *self.options(tie, [range(count) if at == axis else [pick] for at, pick in enumerate(picks)])]
+            [strategy, *self.options(tie, [range(count) if at in band else [pick] for at, pick in enumerate(picks)])]
         )
 
     def _placed_ways(self, tie: int, axis: int) -> list[int]:
@@ -216,6 +223,22 @@ class Problem:
                 costs[i, j, 0] = count * exposed * conversions.path(tensor, source, target).seconds
                 costs[i, j, 1] = _TRANSIENT * nbytes * self.grid.fraction(target)
         return costs
+
+
+def _bands(cluster: Cluster) -> list[Band]:
+    """One for each axis of several ranks. Too many make two, which meet where the links change, or in the middle."""
+    axes = tuple(axis for axis, ranks in enumerate(cluster.shape) if ranks > 1)
+    if len(axes) <= _MOST_AXES:
+        return [(axis,) for axis in axes]
+    speeds = [cluster.links[axis].bandwidth for axis in axes]
+    cut = max(range(1, len(axes)), key=lambda at: (speeds[at] / speeds[at - 1], -abs(2 * at - len(axes))))
+    return [axes[:cut], axes[cut:]]
+
+
+def _in_step(ways: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+    """The picks for a band's axes: the same way on each, unless pins leave them none in common."""
+    common = [way for way in ways[0] if all(way in others for others in ways)]
+    return [(way,) * len(ways) for way in common] or list(itertools.product(*ways))
 
 
 def _layouts(options: Options, port: Port) -> tuple[Layout, ...]:
