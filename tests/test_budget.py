@@ -3,7 +3,7 @@
 import copy
 import functools
 import gc
-import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 
 import snugfit
 from snugfit.cost import meter
+from snugfit.search import joint
 from tests.support import models, oracle
 from tests.support.zoo import ZOO, cross_entropy, own_loss
 
@@ -38,14 +39,19 @@ def assert_keeps_its_promise(step, optimizer, batch):
 
 
 def test_a_deep_llama_fits_ten_budgets_and_never_gets_slower():
+    """The search holds `step_time` to its own lower bounds, so each schedule's simulated time is checked too."""
     model, batch, options = llama(6), text(4, 96), {"forward": own_loss, "backend": "eager"}
-    plans = []
+    plans, choose, verdicts = [], joint.choose, []
+    noting = mock.patch.object(joint, "choose", lambda *args: verdicts.append(choose(*args)) or verdicts[-1])
     with oracle.capturing_once():
         for budget in oracle.budgets(model, (), batch, count=10, **options):
-            step = snugfit.compile(model, (), batch, memory=budget, **options)
+            with noting:
+                step = snugfit.compile(model, (), batch, memory=budget, **options)
             assert_keeps_its_promise(step, ADAMW, batch)
             plans.append(step.plan)
-    assert all(larger.step_time <= smaller.step_time for smaller, larger in itertools.pairwise(plans))
+    simulated = ([sum(choice.timeline.seconds) for choice in each.choices] for each in verdicts)
+    for times in ([plan.step_time for plan in plans], *zip(*simulated, strict=True)):
+        assert list(times) == sorted(times, reverse=True)
     assert len({plan.step_time for plan in plans}) >= 8
     assert plans[0].peak_memory < plans[-1].peak_memory / 2
 

@@ -50,18 +50,17 @@ class Judge:
     accounts: Sequence[Workspace]
     worst_of_ranks: Callable[[int], int]
 
-    def choose(self, budget: int, frontier: Frontier) -> Choices:
-        """If nothing fits, both choices are the smallest plan."""
-        accumulating = self._fastest_within(budget, frontier, accumulating=True)
+    def choose(self, budget: int, limit: int, frontier: Frontier) -> Choices:
+        """Of those predicted to stay within `limit`. If none fits the budget, both choices are the smallest plan."""
+        accumulating = self._fastest_within(budget, limit, frontier, accumulating=True)
         if accumulating is None:
             return Choices(*[self._weigh(frontier.smallest(), budget, to_the_end=True)] * 2)
-        fresh = self._fastest_within(budget, frontier, accumulating=False)
+        fresh = self._fastest_within(budget, limit, frontier, accumulating=False)
         return Choices(
             fresh if fresh and fresh.seconds < accumulating.seconds * (1 - 1e-9) else accumulating, accumulating
         )
 
-    def _fastest_within(self, budget: int, frontier: Frontier, accumulating: bool) -> Choice | None:
-        limit = budget
+    def _fastest_within(self, budget: int, limit: int, frontier: Frontier, accumulating: bool) -> Choice | None:
         while candidate := frontier.fastest(limit, accumulating):
             choice = self._weigh(candidate, budget)
             if choice.needs <= budget:

@@ -16,6 +16,7 @@ from snugfit.graph.schedule import Schedule
 from snugfit.search.scheduling import Decisions, Scheduler
 
 _POINTS = 192  # kept of one tier
+TIE = 0.01  # plans whose times differ by less than this share count as equally fast, and the smaller is taken
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,20 @@ class Frontier:
     def bounds(self, limit: float, accumulating: bool) -> Iterator[float]:
         """Rising lower bounds on the time of that one, each before the work that improves on it."""
         while self._tiers:
-            best, floor = self._fastest_so_far(limit, accumulating), self.least_seconds + self._tiers[0].handicap
+            best, floor = self._fastest_so_far(limit, accumulating), self._floor
             if best and best.seconds <= floor:
                 return
             yield floor
-            self._found += [replace(each, seconds=max(each.seconds, floor)) for each in self._tiers.pop(0).find()]
+            self._add_tier()
+
+    def least_peak(self, seconds: float, accumulating: bool, enough: int) -> float:
+        """Of the plans that take no longer, or infinity. It looks no further than one of `enough` bytes."""
+        while True:
+            fast = (each for each in self._found if each.seconds <= seconds and each.accumulating >= accumulating)
+            least = min((each.peak for each in fast), default=math.inf)
+            if least <= enough or not self._tiers or self._floor > seconds:
+                return least
+            self._add_tier()
 
     def smallest(self) -> Candidate:
         """Of those that accumulate, as every plan must be able to."""
@@ -68,6 +78,14 @@ class Frontier:
     def points(self) -> list[tuple[int, float]]:
         """The peak and the time of each plan found so far that accumulates."""
         return [(each.peak, each.seconds) for each in self._found if each.accumulating]
+
+    @property
+    def _floor(self) -> float:
+        return self.least_seconds + self._tiers[0].handicap
+
+    def _add_tier(self) -> None:
+        floor = self._floor
+        self._found += [replace(each, seconds=max(each.seconds, floor)) for each in self._tiers.pop(0).find()]
 
     def _fastest_so_far(self, limit: float, accumulating: bool) -> Candidate | None:
         fitting = (each for each in self._found if each.accumulating == accumulating and each.peak <= limit)

@@ -8,6 +8,7 @@ from torch import fx
 
 from snugfit.graph.nodes import Primitive, first, storage
 from snugfit.search.choice import Choice, Choices
+from snugfit.search.frontier import TIE
 
 Key = tuple[str, int]  # a weight's name, and the number of the gather among its traffic
 
@@ -25,7 +26,7 @@ def key_of(op: fx.Node) -> Key | None:
 
 
 def keep_gathered(choices: Choices, budget: int, worst_of_ranks: Callable[[int], int]) -> Kept:
-    """As many as fit, in the order of their use."""
+    """As many as fit, in the order of their use. If that gains next to nothing, as many as leave the peak as it is."""
     peak = max(choice.peak for choice in choices)
     steps = [step for choice in choices for step in choice.schedule.steps]
     sizes = {key: choices.fresh.costs.bytes(op) for step in steps for op in step.ops if (key := key_of(op))}
@@ -35,10 +36,19 @@ def keep_gathered(choices: Choices, budget: int, worst_of_ranks: Callable[[int],
     keys = [key for key in sizes if key not in lost]
     if not keys or not any(step.backward for step in steps):
         return Kept(frozenset(), 0, peak)
+    # In a step of two micro-batches, only the second is spared its gathers.
+    if _gathering_seconds(choices.accumulating) < TIE * (choices.fresh.seconds + choices.accumulating.seconds):
+        budget = peak
     peaks = np.max([_peaks(choice, keys, sizes) for choice in choices], axis=0)
     count = -worst_of_ranks(-int(np.searchsorted(peaks, budget, side="right")))
     peak = max(peak, worst_of_ranks(int(peaks[count - 1]))) if count else peak
     return Kept(frozenset(keys[:count]), sum(sizes[key] for key in keys[:count]), peak)
+
+
+def _gathering_seconds(choice: Choice) -> float:
+    """For which the weights' gathers hold up the device."""
+    pairs = zip(choice.schedule.steps, choice.timeline.seconds, strict=True)
+    return sum(seconds for step, seconds in pairs if any(map(key_of, step.ops)))
 
 
 def _peaks(choice: Choice, keys: list[Key], sizes: dict[Key, int]) -> list[int]:

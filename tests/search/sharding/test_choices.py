@@ -75,6 +75,7 @@ def test_pins_are_kept_and_the_rest_is_chosen():
 def test_the_joint_search_is_never_worse_than_sharding_first_and_sometimes_better(monkeypatch):
     model, x = models.mlp(*[1024] * 9, between=torch.nn.GELU), torch.empty(512, 1024)
     model[1:].requires_grad_(False)
+    monkeypatch.setattr("snugfit.search.joint.TIE", 0)  # or either might give up a percent for memory
     options = {"cluster": Cluster((2,), "cpu"), "forward": lambda model, x: model(x).square().mean(), "optimizer": None}
 
     def seconds(memory):
