@@ -22,7 +22,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate
 
 import snugfit
-from snugfit.runtime import collectives, diagnosis, monitor, transport
+from snugfit._torch import distributed
+from snugfit.runtime import collectives, diagnosis, monitor, ranks, transport
 from tests.support import forcing, models, oracle
 
 TICK = 0.04
@@ -126,7 +127,7 @@ def one_leaves_and_goes_on(job, how):
 @pytest.mark.parametrize("how", ["forward", "first hook", "last hook"])
 def test_a_rank_that_leaves_a_step_early_is_an_error_on_all(how):
     for outcome in outcomes(one_leaves_and_goes_on, how):
-        assert outcome.startswith("RankMismatchError: rank 1 left a forward or a backward early")
+        assert outcome.startswith("RankMismatchError: rank 1 left a step early")
 
 
 def all_leave_alike(job):
@@ -136,6 +137,8 @@ def all_leave_alike(job):
     some = [job.model[-1].weight]
     job.step(job.own).backward(inputs=some)
     torch.autograd.grad(job.step(job.own), some)
+    with pytest.raises(snugfit.RankMismatchError, match="different weights"):
+        job.step(job.own).backward(inputs=some if job.rank else None)
     job.train_like_eager()
     return "trained"
 
@@ -227,3 +230,20 @@ def test_on_nccl_a_frozen_rank_is_an_error_and_no_watchdog_ends_the_process():
 @pytest.mark.slow
 def test_on_nccl_ranks_that_all_leave_at_one_point_go_on():
     assert outcomes(all_leave_alike, device="cuda") == ["trained"] * 2
+
+
+def timeouts_seen(job):
+    device, seen, stacked = job.own.device, [], ranks.Ranks.stacked
+
+    def noting(*args):
+        seen.append(distributed.timeout(dist.group.WORLD, device))
+        return stacked(*args)
+
+    with mock.patch.object(ranks.Ranks, "stacked", noting):
+        job.train()
+    return min(seen), distributed.timeout(dist.group.WORLD, device)
+
+
+@pytest.mark.gpu
+def test_nccls_ten_minutes_do_not_apply_to_the_wait_for_a_slow_rank():
+    assert outcomes(timeouts_seen, device="cuda") == [(datetime.timedelta(days=1), datetime.timedelta(minutes=10))] * 2

@@ -10,13 +10,14 @@ import copy
 import itertools
 import weakref
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from snugfit import _torch
+from snugfit._torch.distributed import wants_gradient
 from snugfit.capture.pipeline import Capture
 from snugfit.errors import BudgetError, PlanError, RankMismatchError
 from snugfit.graph.nodes import Slot
@@ -127,10 +128,20 @@ class Run:
 
     def _used_by_any(self, ranks: Ranks, used: list[int]) -> list[int]:
         """A gradient is the sum over ranks, whichever of them used the output."""
-        numbers, digests = zip(*ranks.exchange([self.number, zlib.crc32(bytes(used))], Occasion.BACKWARD), strict=True)
+        own = [self.number, zlib.crc32(bytes(self._wanted())), zlib.crc32(bytes(used))]
+        numbers, wanted, digests = zip(*ranks.exchange(own, Occasion.BACKWARD), strict=True)
         if len(set(numbers)) > 1:
             raise RankMismatchError(f"the ranks run backward through different calls: by rank, numbers {list(numbers)}")
+        if len(set(wanted)) > 1:
+            raise RankMismatchError("the ranks run backward for different weights. Give all of them the same `inputs`")
         return used if len(set(digests)) == 1 else list(map(max, zip(*ranks.gather(used), strict=True)))
+
+    def _wanted(self) -> Iterator[bool]:
+        """For each gradient, whether the running backward asks for it."""
+        stage = self._node()
+        while stage is not None:
+            stage, *leaves = (node for node, _ in stage.next_functions)
+            yield from map(wants_gradient, leaves)
 
     def gradients(self, stage: int) -> list[Tensor | None]:
         """Resume backward until the stage's gradients exist. As in eager, one that no used output reaches is None."""

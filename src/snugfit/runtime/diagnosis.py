@@ -42,7 +42,7 @@ class Stall:
             if _has_left(ours, theirs):
                 return Failure(
                     False,
-                    f"rank {reporting[ours]} left a forward or a backward early, as after an error in a hook or out of "
+                    f"rank {reporting[ours]} left a step early, as after an error in a hook or out of "
                     f"memory, and rank {reporting[theirs]} did not leave it there. Their weights may no longer agree",
                 )
         return None

@@ -34,13 +34,14 @@ def full_state_dict(model: nn.Module, ranks: Ranks | None, scratch: str | os.Pat
     sharded = {key: value for key, value in distinct.items() if isinstance(value, DTensor)}
     wholes: dict[int, Tensor] = {}
     if ranks:
-        ranks.exchange([], Occasion.GATHERING_WEIGHTS)
-        with ranks.failing_together():
-            if ranks.rank == 0:
-                wholes = dict(zip(sharded, _backed_by_a_file(list(sharded.values()), scratch), strict=True))
-        gatherer = Gatherer(sharded.values(), ranks)
-        for key, weight in sharded.items():
-            gatherer.fill(wholes.get(key), weight)
+        with ranks.contact.in_step():
+            ranks.exchange([], Occasion.GATHERING_WEIGHTS)
+            with ranks.failing_together():
+                if ranks.rank == 0:
+                    wholes = dict(zip(sharded, _backed_by_a_file(list(sharded.values()), scratch), strict=True))
+            gatherer = Gatherer(sharded.values(), ranks)
+            for key, weight in sharded.items():
+                gatherer.fill(wholes.get(key), weight)
         if ranks.rank:
             return {}
     plain = {key: wholes.get(key, value) for key, value in distinct.items()}
@@ -51,6 +52,13 @@ def full_state_dict(model: nn.Module, ranks: Ranks | None, scratch: str | os.Pat
 @contextlib.contextmanager
 def gathered(model: nn.Module, ranks: Ranks, budget: int, held: int) -> Iterator[None]:
     """As many weights as fit beside the `held` bytes stay whole. Each of the others is gathered for each op."""
+    with ranks.contact.in_step():
+        plain, on_demand = _gather_what_fits(model, ranks, budget, held)
+    with _replaced(model, plain), on_demand.serving() if on_demand.numbers else contextlib.nullcontext():
+        yield
+
+
+def _gather_what_fits(model: nn.Module, ranks: Ranks, budget: int, held: int) -> tuple[dict[int, Tensor], "_OnDemand"]:
     ranks.exchange([], Occasion.GATHERING_WEIGHTS)
     weights = [weight for weight in model.parameters() if isinstance(weight, DTensor)]
     sharded = sorted((each for each in weights if set(Place.of(each).dims) - {None}), key=lambda each: each.nbytes)
@@ -65,8 +73,7 @@ def gathered(model: nn.Module, ranks: Ranks, budget: int, held: int) -> Iterator
     on_demand = _OnDemand(sharded[staying:], gatherer)
     plain = {id(each): _torch.local_shard(each) for each in weights if id(each) not in on_demand.numbers}
     plain |= {id(each): gatherer.whole(each) for each in sharded[:staying]}
-    with _replaced(model, plain), on_demand.serving() if sharded[staying:] else contextlib.nullcontext():
-        yield
+    return plain, on_demand
 
 
 class _OnDemand(_torch.TorchDispatchMode):
