@@ -43,7 +43,7 @@ def read_numbers(p):
 
 def read_arrays(p):
     arrays = p.tolist(), p.grad.sum(0).tolist(), p.detach().cpu().numpy(), np.asarray(p.grad.view(-1).cpu())
-    return *arrays, [row.sum().item() for row in p], p.t()[-1].tolist(), torch.histc(p.grad, 3), p[plain_like(p) > 0]
+    return *arrays, [row.sum().item() for row in p], p.t()[-1].tolist(), p.data.histc(3, -1, 1), p[plain_like(p) > 0]
 
 
 def compare_with_plain(p):
@@ -221,6 +221,11 @@ def test_they_do_so_on_two_axes(four_ranks):
     four_ranks(use_as_plain, 2, 2)
 
 
+@pytest.mark.gpu
+def test_they_do_so_on_gpus(two_gpus):
+    two_gpus(use_as_plain, 2)
+
+
 def use_on_one_rank(mesh):
     model, reference, backward = sharded_and_plain(mesh)
     backward()
@@ -245,6 +250,25 @@ def use_on_one_rank(mesh):
 
 def test_what_cannot_mean_the_same_is_an_error(two_ranks):
     two_ranks(use_on_one_rank)
+
+
+def use_in_hooks_and_under_torch_compile(mesh):
+    model, reference, backward = sharded_and_plain(mesh)
+    norms = {model: [], reference: []}
+    for each, seen in norms.items():
+        each[0].weight.register_hook(lambda gradient: gradient / gradient.norm() * plain_like(gradient))
+        each[0].weight.register_post_accumulate_grad_hook(lambda p, seen=seen: seen.append(p.grad.norm().item()))
+    backward()
+    update = torch.compile(lambda p: p.sub_(p.grad).norm(), backend="aot_eager", fullgraph=True)
+    with torch.no_grad():
+        for each, seen in norms.items():
+            seen.append(update(each[0].weight).item())
+    assert norms[model] == pytest.approx(norms[reference], 1e-4)
+    oracle.assert_same_state(model, reference)
+
+
+def test_they_do_so_in_hooks_and_under_torch_compile(two_ranks):
+    two_ranks(use_in_hooks_and_under_torch_compile)
 
 
 def use_old_references(mesh):

@@ -62,13 +62,6 @@ def kind_of(op: _torch.OpOverload) -> Kind:
     return Kind.VIEW if op.is_view else Kind.FACTORY if name.startswith("new_") else Kind.OTHER
 
 
-@functools.cache
-def written_arguments(op: _torch.OpOverload) -> tuple[tuple[int, str], ...]:
-    """The position and the name of each."""
-    formals = enumerate(_torch.schema(op).arguments)
-    return tuple((at, each.name) for at, each in formals if each.alias_info and each.alias_info.is_write)
-
-
 def is_random(op: _torch.OpOverload) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags
 

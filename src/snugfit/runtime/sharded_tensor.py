@@ -6,8 +6,8 @@ tensors, after which each rank keeps its part of those that were written to. A p
 """
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,13 +19,12 @@ from snugfit._torch.lazy import before_borrowing, hollow
 from snugfit.errors import RankMismatchError
 from snugfit.graph.spec import dense_strides
 from snugfit.lazy import tensor as lazy_tensor
-from snugfit.runtime.op_kinds import NORMS, REDUCTIONS, Kind, Reduction, aten, is_random, kind_of, written_arguments
+from snugfit.runtime.op_arguments import Options, mapped, returned, tensors_in, written_arguments, written_tensors
+from snugfit.runtime.op_kinds import NORMS, REDUCTIONS, Kind, Reduction, aten, is_random, kind_of
 from snugfit.runtime.places import Place
 from snugfit.runtime.ranks import Occasion, Ranks
 from snugfit.runtime.whole_weights import Gatherer
 from snugfit.search.sharding.pins import placements_of
-
-Options: TypeAlias = dict[str, Any]
 
 
 class _LikePlain:
@@ -34,6 +33,7 @@ class _LikePlain:
     __torch_function__ = dtensor.torch_function()
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(cls, op: OpOverload, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _dispatch(op, args, kwargs or {})
 
@@ -97,6 +97,12 @@ class ShardedTensor(_LikePlain, DTensor):  # type: ignore[misc]
     def grad(self) -> None:
         self.grad = None
 
+    @staticmethod
+    def __tensor_unflatten__(*parts: Any) -> "ShardedTensor":  # type: ignore[override]
+        """For `torch.compile`, as of an optimizer's step, which must get back the class that it was given."""
+        plain = DTensor.__tensor_unflatten__(*parts)
+        return dtensor.rewrapped(ShardedTensor, local_shard(plain), plain).requires_grad_(plain.requires_grad)  # type: ignore[return-value]
+
     def data_ptr(self) -> int:
         """Torch copies a wrapper rightly only if this is 0, and would otherwise add the offset of a view."""
         return 0
@@ -155,10 +161,13 @@ def whole(tensor: Tensor) -> Tensor:
         return local_shard(tensor)
     if not isinstance(tensor, ShardedTensor):
         return tensor.full_tensor()
-    return Gatherer([tensor], _meet(tensor, "gathering", tensor.shape)).whole(tensor)
+    with Ranks.of(tensor.device_mesh).contact.in_step():
+        return Gatherer([tensor], _meet(tensor, "gathering", tensor.shape)).whole(tensor)
 
 
 def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
+    if torch.compiler.is_compiling():
+        return _traced(op, args, kwargs)
     if torch.is_inference_mode_enabled():
         if dtensor.is_composite(op):
             return op.decompose(*args, **kwargs)
@@ -168,24 +177,41 @@ def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
     return _BY_KIND[kind_of(op)](op, args, kwargs)
 
 
+def _traced(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
+    """`torch.compile` can record only DTensor's own collectives."""
+
+    def as_dtensor(tensor: Tensor) -> Tensor:
+        return dtensor.rewrapped(DTensor, local_shard(tensor), tensor) if type(tensor) is ShardedTensor else tensor
+
+    def summed(tensor: DTensor) -> ShardedTensor:
+        tensor = tensor.redistribute(
+            placements=[Replicate() if each.is_partial() else each for each in tensor.placements]
+        )
+        return dtensor.rewrapped(ShardedTensor, local_shard(tensor), tensor)
+
+    its_args, its_kwargs = mapped(as_dtensor, args, kwargs)
+    result = op(*its_args, **its_kwargs)
+    return returned(op, args, kwargs) if written_arguments(op) else _torch.pytree.tree_map_only(DTensor, summed, result)
+
+
 def _pointwise(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
-    written = list(_written(op, args, kwargs))
+    written = list(written_tensors(op, args, kwargs))
     target = written[0] if written else None
-    like = _common_layout(list(_tensors((*args, *kwargs.values()))), target)
+    like = _common_layout(list(tensors_in((*args, *kwargs.values()))), target)
     if like is None and isinstance(target, ShardedTensor) and target.ndim:
-        args, kwargs = _mapped(lambda each: _cut_for(target, each), args, kwargs)
-        like = _common_layout(list(_tensors((*args, *kwargs.values()))), target)
+        args, kwargs = mapped(lambda each: _cut_for(target, each), args, kwargs)
+        like = _common_layout(list(tensors_in((*args, *kwargs.values()))), target)
     if like is None:
         return _on_wholes(op, args, kwargs)
     result = _on_shards(op, args, kwargs)
-    return _returned(op, args, kwargs) if written else _results_like(like, result)
+    return returned(op, args, kwargs) if written else _results_like(like, result)
 
 
 def _foreach(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
     lists = [each for each in args if isinstance(each, list) and each]
     others = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
     rows, is_in_place = list(zip(*lists, strict=True)), bool(written_arguments(op))
-    likes = [_common_layout([*_tensors(row), *others], row[0] if is_in_place else None) for row in rows]
+    likes = [_common_layout([*tensors_in(row), *others], row[0] if is_in_place else None) for row in rows]
     if all(like is not None for like in likes):
         results = _on_shards(op, args, kwargs)
         return results and list(map(_results_like, likes, results))
@@ -200,7 +226,7 @@ def _foreach(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
 
 
 def _reduction(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
-    tensors, order = list(_tensors(args[:1])), args[1] if len(args) > 1 else 2
+    tensors, order = list(tensors_in(args[:1])), args[1] if len(args) > 1 else 2
     sharded = [each for each in tensors if _is_split(each)]
     is_flag = op in (aten.any.default, aten.all.default)
     if len(args) > 2 or order <= 0 or not sharded or not (is_flag or sharded[0].is_floating_point()):
@@ -217,7 +243,7 @@ def _reduction(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
         total = shards[0].sum(dtype=torch.promote_types(dtypes[0], torch.float32))
         parts = [total / tensors[0].numel() if op is aten.mean.default else total]
     else:
-        parts = list(_tensors([op(shards if isinstance(args[0], list) else shards[0], *args[1:], **kwargs)]))
+        parts = list(tensors_in([op(shards if isinstance(args[0], list) else shards[0], *args[1:], **kwargs)]))
         dtypes = [part.dtype for part in parts]
     totals = combine(_of_all_ranks(torch.stack(parts), sharded[0], op), 0)
     results = [_replicated(total.to(dtype), sharded[0]) for total, dtype in zip(totals, dtypes, strict=True)]
@@ -266,12 +292,12 @@ def _unscaling(op: OpOverload, args: Sequence[Any], kwargs: Options) -> None:
 
 
 def _on_shards(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
-    args, kwargs = _mapped(local_shard, args, kwargs)
+    args, kwargs = mapped(local_shard, args, kwargs)
     return op(*args, **kwargs)
 
 
 def _on_wholes(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
-    operands = list(_tensors((*args, *kwargs.values())))
+    operands = list(tensors_in((*args, *kwargs.values())))
     ours: list[Any] = [each for each in operands if isinstance(each, _LikePlain)]
     plain = [each for each in operands if not isinstance(each, _LikePlain | DTensor)]
     if op is aten.is_same_size.default:
@@ -286,16 +312,16 @@ def _on_wholes(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
     def taken(tensor: Tensor) -> Tensor:
         return tensor.taken_from(wholes[id(tensor.viewed)]) if isinstance(tensor, ShardedView) else wholes[id(tensor)]
 
-    plain_args, plain_kwargs = _mapped(taken, args, kwargs)
+    plain_args, plain_kwargs = mapped(taken, args, kwargs)
     result = op(*plain_args, **plain_kwargs)
     _refuse_own_gradients(op, ours, plain, result)
     may_differ = is_random(op) or any(each.ndim for each in plain)
-    for owner in map(_owner, _written(op, args, kwargs)):
+    for owner in map(_owner, written_tensors(op, args, kwargs)):
         if isinstance(owner, DTensor):
             values = _from_rank_0(wholes[id(owner)], owner) if may_differ else wholes[id(owner)]
             local_shard(owner).copy_(values[tuple(Place.of(owner).own_entries(owner.shape))])
     if written_arguments(op) and all(each.alias_info for each in _torch.schema(op).returns):
-        return _returned(op, args, kwargs)
+        return returned(op, args, kwargs)
     if any(each.ndim or each.requires_grad for each in plain):
         return result
     like = _owner(ours[0])
@@ -318,7 +344,7 @@ _BY_KIND = {
 def _refuse_own_gradients(op: OpOverload, ours: list[Any], plain: list[Tensor], result: Any) -> None:
     """A weight that meets a batch outside the step would get the gradient of this rank's rows alone."""
     trained = [each for each in ours if each.requires_grad] if torch.is_grad_enabled() else []
-    results = [each for each in _tensors([result]) if each.is_floating_point()]
+    results = [each for each in tensors_in([result]) if each.is_floating_point()]
     if not (trained and results) or op is aten.index.Tensor:
         return
     is_entry_by_entry = kind_of(op) in (Kind.POINTWISE, Kind.FOREACH) or results[0].ndim == 0
@@ -399,37 +425,9 @@ def _results_like(like: Any, result: Any) -> Any:
     return tuple(_results_like(like, each) for each in result)
 
 
-def _returned(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
-    """What an op returns that works in place."""
-    written = tuple(_written(op, args, kwargs))[: len(_torch.schema(op).returns)]
-    return written[0] if len(written) == 1 else written or None
-
-
-def _written(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Iterator[Any]:
-    return _tensors([args[at] if at < len(args) else kwargs.get(name) for at, name in written_arguments(op)])
-
-
 def _is_split(tensor: Tensor) -> bool:
     return isinstance(tensor, ShardedView) or (isinstance(tensor, DTensor) and not dtensor.is_replicated(tensor))
 
 
 def _owner(tensor: Any) -> Any:
     return tensor.viewed if isinstance(tensor, ShardedView) else tensor
-
-
-def _tensors(values: Sequence[Any]) -> Iterator[Any]:
-    """An op's arguments nest no deeper than one list, and pytree would take longer than most ops do."""
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
-
-
-def _mapped(function: Callable[[Any], Any], args: Sequence[Any], kwargs: Options) -> tuple[list[Any], Options]:
-    def apply(value: Any) -> Any:
-        if isinstance(value, list):
-            return [function(each) if isinstance(each, Tensor) else each for each in value]
-        return function(value) if isinstance(value, Tensor) else value
-
-    return list(map(apply, args)), {name: apply(value) for name, value in kwargs.items()}
