@@ -21,20 +21,25 @@ _OTHER_THREADS = 4  # beside those that compute
 def usable_host_memory(sharers: int = 1) -> int:
     """The bytes for new tensors, if the machine and the cgroup are divided among `sharers` processes."""
     shared = min([psutil.virtual_memory().available, *_left_by_cgroups()])
-    return max(int(_SHARE * (min([shared // sharers, *_left_by_rlimits()]) - _PLANNER)), 0)
+    return max(min([_usable(shared // sharers, 0), *_usable_by_rlimits()]), 0)
 
 
-def _left_by_rlimits() -> Iterator[int]:
+def _usable(left: int, for_threads: int) -> int:
+    """The deductions are guesses, and some may be paid already, so they never leave a small step with nothing."""
+    return max(int(_SHARE * (left - _PLANNER - for_threads)), left // 8)
+
+
+def _usable_by_rlimits() -> Iterator[int]:
     if sys.platform != "linux":  # others do not enforce them
         return
     process, threads = psutil.Process(), torch.get_num_threads() + _OTHER_THREADS
     taken = process.memory_info()
-    for kind, used in (
-        (psutil.RLIMIT_AS, taken.vms + threads * (_STACK + _ARENA)),
-        (psutil.RLIMIT_DATA, taken.data + threads * _STACK),
+    for kind, used, each in (
+        (psutil.RLIMIT_AS, taken.vms, _STACK + _ARENA),
+        (psutil.RLIMIT_DATA, taken.data, _STACK),
     ):
         if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-            yield limit - used
+            yield _usable(limit - used, threads * each)
 
 
 def _left_by_cgroups() -> Iterator[int]:
