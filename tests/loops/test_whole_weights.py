@@ -75,6 +75,8 @@ def export_and_generate(mesh, folder, tight):
 
     assert meter.rise(generate) <= room
     assert torch.equal(found["tokens"], reference.generate(prompt, **options))
+    with pytest.raises(snugfit.PlanError, match="changed inside"), step.gathered():
+        model.lm_head.weight.data[0].zero_()
     assert all(isinstance(weight, DTensor) for weight in model.parameters())
 
     with torch.no_grad():

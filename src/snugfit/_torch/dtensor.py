@@ -88,8 +88,9 @@ def before_set_data(prepare: Callable[[Tensor, Tensor], None]) -> torch.library.
     are_compatible = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def kernel(target: Tensor, source: Tensor) -> Any:
-        prepare(target, source)
-        return are_compatible._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
+        if answer := are_compatible._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source):
+            prepare(target, source)
+        return answer
 
     library = torch.library.Library("aten", "IMPL")  # the kernel lasts as long as this, which the cache keeps
     with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden

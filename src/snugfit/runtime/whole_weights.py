@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from snugfit import _torch
-from snugfit.errors import BudgetError, RankLostError, RankMismatchError
+from snugfit.errors import BudgetError, PlanError, RankLostError, RankMismatchError
+from snugfit.runtime import replicas
+from snugfit.runtime.op_arguments import written_tensors
 from snugfit.runtime.places import Place
 from snugfit.runtime.ranks import Occasion, Ranks
 from snugfit.units import format_bytes
@@ -24,6 +27,7 @@ from snugfit.units import format_bytes
 _FOR_WEIGHTS = 0.75  # of the room. The rest is for the caller's activations
 _ALIGNMENT = 64
 _NOTHING = -1
+_CHANGED = "weights cannot be changed inside gathered(), where most are copies. Change them before it, on all ranks"
 
 
 @torch.no_grad()
@@ -83,6 +87,7 @@ class _OnDemand(_torch.TorchDispatchMode):
         super().__init__()
         self._weights, self._gatherer = weights, gatherer
         self.numbers = {id(weight): number for number, weight in enumerate(weights)}
+        self._copies: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
@@ -98,11 +103,19 @@ class _OnDemand(_torch.TorchDispatchMode):
                 pass
 
     def __torch_dispatch__(self, op: _torch.OpOverload, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def plain(tensor: DTensor) -> Tensor | None:
+        def plain(tensor: DTensor) -> Tensor:
             number = self.numbers.get(id(tensor))
-            return tensor if number is None else self._round(number)[number]
+            if number is None:
+                return tensor
+            whole = self._round(number)[number]
+            assert whole is not None
+            self._copies.add(whole.untyped_storage())
+            return whole
 
         args, kwargs = _torch.pytree.tree_map_only(DTensor, plain, (args, kwargs or {}))
+        written = (each for each in written_tensors(op, args, kwargs) if each.layout == torch.strided)
+        if any(each.untyped_storage() in self._copies for each in written):
+            raise PlanError(_CHANGED)
         return op(*args, **kwargs)
 
     def _round(self, wanted: int) -> dict[int, Tensor | None]:
@@ -162,10 +175,13 @@ def _replaced(model: nn.Module, plain: dict[int, Tensor]) -> Iterator[None]:
     registries = [_torch.registries(module)[0] for module in model.modules()]
     originals = [dict(registry) for registry in registries]
     stand_ins = {key: nn.Parameter(tensor.detach(), requires_grad=False) for key, tensor in plain.items()}
+    before = [replicas.digest([each]) for each in stand_ins.values()]
     try:
         for registry in registries:
             registry |= {name: stand_ins[id(each)] for name, each in registry.items() if id(each) in stand_ins}
         yield
+        if before != [replicas.digest([each]) for each in stand_ins.values()]:
+            raise PlanError(_CHANGED)
     finally:
         for registry, original in zip(registries, originals, strict=True):
             registry |= original
