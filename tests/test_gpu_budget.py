@@ -99,6 +99,7 @@ def test_a_card_of_just_the_budget_is_enough(name, backend, above_the_minimum, a
     at_full_size(keep_a_budget, name, backend, above_the_minimum)
 
 
+@pytest.mark.slow
 def test_the_smallest_promise_is_close_to_what_is_allocated(at_full_size):
     share, _ = at_full_size(keep_a_budget, "large llama", "inductor", 1)
     assert share >= 0.95
@@ -123,7 +124,7 @@ def test_segments_from_before_compile_are_counted(at_full_size):
     at_full_size(pin_a_large_segment)
 
 
-def compile_beside(limit):
+def compile_within(limit):
     model, batch = MODELS["small llama"]()
     torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
     try:
@@ -134,8 +135,8 @@ def compile_beside(limit):
     return step.plan.budget
 
 
-def test_the_default_budget_keeps_to_the_processs_share_of_the_card(at_full_size):
-    assert 690 * MIB <= at_full_size(compile_beside, 700 * MIB) <= 700 * MIB
+def test_the_default_budget_keeps_to_a_set_fraction_of_the_card(at_full_size):
+    assert 690 * MIB <= at_full_size(compile_within, 700 * MIB) <= 700 * MIB
 
 
 def run_the_readme():
