@@ -263,7 +263,7 @@ def use_in_hooks_and_under_torch_compile(mesh):
     with torch.no_grad():
         for each, seen in norms.items():
             seen.append(update(each[0].weight).item())
-    assert norms[model] == pytest.approx(norms[reference], 1e-4)
+    assert_same_values(norms[model], norms[reference], f"norms {norms[model]}")
     oracle.assert_same_state(model, reference)
 
 

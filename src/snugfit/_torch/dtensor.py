@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
@@ -32,6 +32,12 @@ def rewrapped(cls: type[T], local: Tensor, like: Any) -> T:
     if local.dtype is not spec.tensor_meta.dtype:
         spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=local.dtype))
     return cls(local, spec, requires_grad=False)  # type: ignore[call-overload, no-any-return]
+
+
+def summed(cls: type[T], tensor: DTensor) -> T:
+    """A result of DTensor's own ops, which may be one rank's term of a sum."""
+    tensor = tensor.redistribute(placements=[Replicate() if each.is_partial() else each for each in tensor.placements])
+    return rewrapped(cls, tensor._local_tensor, tensor)
 
 
 def lie_alike(one: Any, other: Any) -> bool:
@@ -58,7 +64,9 @@ def _under_a_mode(cls: Any, function: Any, _types: Any, args: Any = (), kwargs: 
     is_metadata = function.__name__ == "__get__" and function.__self__.__name__ not in _VIEW_ATTRIBUTES
     has_mode = is_metadata or torch._C._len_torch_dispatch_stack()
     with torch._C.DisableTorchFunctionSubclass(), contextlib.nullcontext() if has_mode else _Dispatching(cls):
-        return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+    is_dtensors_own = has_mode and not is_metadata and type(result) is DTensor and issubclass(cls, DTensor)
+    return summed(cls, result) if is_dtensors_own else result
 
 
 class _Dispatching(TorchDispatchMode):

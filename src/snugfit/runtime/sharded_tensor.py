@@ -5,6 +5,7 @@ a pointwise op runs on the shards, a reduction combines the ranks' results at on
 tensors, after which each rank keeps its part of those that were written to. A plain operand is a whole tensor.
 """
 
+import functools
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -183,12 +184,7 @@ def _traced(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
     def as_dtensor(tensor: Tensor) -> Tensor:
         return dtensor.rewrapped(DTensor, local_shard(tensor), tensor) if type(tensor) is ShardedTensor else tensor
 
-    def summed(tensor: DTensor) -> ShardedTensor:
-        tensor = tensor.redistribute(
-            placements=[Replicate() if each.is_partial() else each for each in tensor.placements]
-        )
-        return dtensor.rewrapped(ShardedTensor, local_shard(tensor), tensor)
-
+    summed = functools.partial(dtensor.summed, ShardedTensor)
     its_args, its_kwargs = mapped(as_dtensor, args, kwargs)
     result = op(*its_args, **its_kwargs)
     return returned(op, args, kwargs) if written_arguments(op) else _torch.pytree.tree_map_only(DTensor, summed, result)
