@@ -9,13 +9,14 @@ from snugfit.capture.call import CallForm
 from snugfit.cost.device import MIB, Device
 from snugfit.cost.kernels import Costs
 from snugfit.cost.optimizer import OptimizerCost, OptimizerProfile
-from snugfit.graph.nodes import is_op, result_specs, spec
+from snugfit.factors.contractions import PRODUCTS
+from snugfit.graph.nodes import family, is_op, result_specs, spec
 from snugfit.graph.spec import Spec
 from snugfit.graph.step import StepGraph
 
 _HEAP = 1 * MIB  # tensors rounded up to pages, their Python objects, and oneDNN's descriptors
-_BLAS = 2 * MIB  # each thread's packed panels
-_GLOO = 2 * MIB  # its requests, and its threads' heaps
+_BLAS = 2 * MIB  # each thread's packed panels. oneDNN, which has the 16-bit products, uses torch's allocator
+_GLOO = 4 * MIB  # its requests, and its threads' heaps
 _SMALL_STEP, _RAMP = 16 * MIB, 16  # above that size, a byte of scratch comes with each 16 of tensors
 
 
@@ -73,9 +74,11 @@ def _library_scratch(step: StepGraph, costs: Costs, resident: Resident) -> int:
     """
     if costs.device.type != "cpu":
         return 0
-    made = (each for op in step.graph.nodes if is_op(op) for each in result_specs(op) if each)
+    ops = list(filter(is_op, step.graph.nodes))
+    made = (each for op in ops for each in result_specs(op) if each)
+    uses_blas = any(family(op) in PRODUCTS and spec(op).dtype.itemsize > 2 for op in ops)
     size = resident.always + resident.gradients + max((each.nbytes(costs.sizes) for each in made), default=0)
-    most = _HEAP + _BLAS * torch.get_num_threads() + _GLOO * (costs.cluster.size > 1)
+    most = _HEAP + _BLAS * torch.get_num_threads() * uses_blas + _GLOO * (costs.cluster.size > 1)
     return min(max(size - _SMALL_STEP, 0) // _RAMP, most)
 
 
