@@ -113,7 +113,7 @@ class Trainer(transformers.Trainer):
             except CaptureError as error:
                 reason = str(error)
         warnings.warn(f"the loss is computed outside the plan, and beside the budget, since {reason}", stacklevel=3)
-        self._plans_the_criterion = False
+        self._plans_the_criterion, self.compiled, self._evaluating = False, None, None
         return None
 
     def _call(self, args: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
@@ -132,11 +132,13 @@ class Trainer(transformers.Trainer):
             )
         options = {name: value for name, value in self._options.items() if is_training or name in ("memory", "backend")}
         criterion = functools.partial(super().compute_loss, return_outputs=True)
-        forward = functools.partial(_forward, criterion, self.accelerator)
+        # A plan is made again whenever a value changes that its forward could read.
+        forward = functools.partial(_forward, criterion if self._plans_the_criterion else None, self.accelerator)
         step = api.compile(self.model, args, inputs, mesh=self._mesh, forward=forward, optimizer=optimizer, **options)
         setattr(self, "compiled" if is_training else "_evaluating", step)
         if is_training and self._optimizer_folder:
             checkpoints.load_optimizer(self._optimizer_folder, self.model, optimizer)
+            self._optimizer_folder = None
         return step
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -182,7 +184,7 @@ class _Routed(nn.Module):
 
 
 def _forward(
-    criterion: Callable[..., Any],
+    criterion: Callable[..., Any] | None,
     accelerator: Accelerator,
     model: nn.Module,
     /,
@@ -196,7 +198,7 @@ def _forward(
             outputs = model(*args, **inputs)
         return convert_to_fp32(outputs) if accelerator.native_amp else outputs
 
-    if criterion_options is not None:
+    if criterion and criterion_options:
         loss, outputs = criterion(_Routed(model, as_prepared), inputs, **criterion_options)
         return loss, {} if only_the_loss else outputs
     outputs = model(*args, **inputs)
