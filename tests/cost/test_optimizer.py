@@ -237,3 +237,24 @@ def test_a_lazy_model_is_sized_for_a_gpu_without_being_built():
         model = Net()
     assert peak(model) == peak(Net(), foreach=True) != peak(Net(), foreach=False)
     assert all(map(snugfit.lazy.is_lazy, model.parameters()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(torch.optim.AdamW, fused=True),
+        functools.partial(torch.optim.LBFGS, lr=0.1, history_size=2, max_iter=3),
+        LateHistory,
+    ],
+    ids=["fused", "l-bfgs", "late history"],
+)
+def test_on_cuda_the_state_of_a_live_optimizer_is_counted(make):
+    model, x = Net().cuda(), torch.randn(2, 192, device="cuda")
+    live = [make(model.parameters())]
+    trained(functools.partial(OPTIONS["forward"], model), model, live, x, steps=1)
+    step = snugfit.compile(model, (x,), optimizer=live, **OPTIONS)
+    trained(step, model, live, x, steps=9)
+    leaves = torch.utils._pytree.tree_leaves(list(live[0].state.values()))
+    held = sum(each.nbytes for each in leaves if isinstance(each, torch.Tensor))
+    assert 2 * model[0].weight.nbytes < held <= step.plan.peak_by_kind["optimizer state"] < 3 * held
