@@ -247,3 +247,14 @@ def timeouts_seen(job):
 @pytest.mark.gpu
 def test_nccls_ten_minutes_do_not_apply_to_the_wait_for_a_slow_rank():
     assert outcomes(timeouts_seen, device="cuda") == [(datetime.timedelta(days=1), datetime.timedelta(minutes=10))] * 2
+
+
+def exchange_after_the_first_timeout(mesh):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=2))
+    group.set_timeout(datetime.timedelta(minutes=10))
+    time.sleep(2.5 * mesh.get_rank())
+    return transport.all_gathered(torch.tensor([[mesh.get_rank()]]), group, ranks.Ranks(mesh).contact).tolist()
+
+
+def test_a_lifted_timeout_holds_for_gloos_messages_too(two_ranks):
+    assert two_ranks(exchange_after_the_first_timeout) == [[[0], [1]]] * 2

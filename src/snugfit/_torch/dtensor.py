@@ -1,9 +1,6 @@
 """The private torch APIs behind a subclass of DTensor, each with the reason. Checked on torch 2.11 to 2.14."""
 
 import contextlib
-import functools
-import warnings
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -88,22 +85,6 @@ def allow_foreach(cls: type[Tensor]) -> None:
     """Optimizers and `clip_grad_norm_` choose their `foreach` kernels by a list of exact types."""
     optimizer._foreach_supported_types.append(cls)
     _foreach_utils._foreach_supported_types.append(cls)
-
-
-@functools.cache
-def before_set_data(prepare: Callable[[Tensor, Tensor], None]) -> torch.library.Library:
-    """From now on, call `prepare(target, source)` in `target.data = source`, in place of what a lazy context asked."""
-    are_compatible = torch.ops.aten._has_compatible_shallow_copy_type.default
-
-    def kernel(target: Tensor, source: Tensor) -> Any:
-        if answer := are_compatible._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source):
-            prepare(target, source)
-        return answer
-
-    library = torch.library.Library("aten", "IMPL")  # the kernel lasts as long as this, which the cache keeps
-    with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-        library.impl(are_compatible, kernel, "PythonTLSSnapshot", allow_override=True)
-    return library
 
 
 def put_memory_behind(wrapper: Tensor, values: Tensor) -> None:

@@ -19,6 +19,8 @@ from snugfit._torch import OpOverload, autocast_off, modes_off
 T = TypeVar("T", bound=Tensor)
 
 # A subclass with this as its `__torch_function__` is seen at the level of ATen ops only, so reading a shape stays fast.
+_preparations: dict[Callable[[Tensor, Tensor], None], None] = {}
+
 no_torch_function = torch._C._disabled_torch_function_impl
 
 # What `nn.Parameter` sets on a tensor subclass, in place of changing its class.
@@ -39,19 +41,25 @@ def hollow(cls: type[T], shape: Any, stride: Any, offset: int, dtype: torch.dtyp
     return tensor  # type: ignore[return-value]
 
 
-@functools.cache
-def before_borrowing(prepare: Callable[[Tensor, Tensor], None]) -> torch.library.Library:
-    """From now on, call `prepare(target, source)` before a tensor takes another's memory behind `__torch_dispatch__`.
+def before_borrowing(prepare: Callable[[Tensor, Tensor], None]) -> None:
+    """From now on, call `prepare(target, source)` before a tensor takes another's memory without a dispatch."""
+    _preparations[prepare] = None
+    _watch_borrowing()
 
-    `target.data = source` does that, after asking the dispatcher whether their types are compatible, and so does
-    `target.set_(source, offset, ...)`. Both ops are composite, and the key is one that only subclasses and modes have.
+
+@functools.cache
+def _watch_borrowing() -> torch.library.Library:
+    """`target.data = source` first asks the dispatcher about their types, and `target.set_(source, ...)` is an op.
+
+    Both are composite, and the key is one that only subclasses and modes have.
     """
     are_compatible = torch.ops.aten._has_compatible_shallow_copy_type.default
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
 
     def kernel(op: OpOverload, target: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Any:
         if are_compatible._op_dk(composite, target, source):
-            prepare(target, source)
+            for prepare in _preparations:
+                prepare(target, source)
         return op._op_dk(composite, target, source, *args, **kwargs)
 
     library = torch.library.Library("aten", "IMPL")  # the kernels last as long as this, which the cache keeps

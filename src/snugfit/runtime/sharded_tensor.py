@@ -19,7 +19,6 @@ from snugfit._torch import OpOverload, dtensor, local_shard
 from snugfit._torch.lazy import before_borrowing, hollow
 from snugfit.errors import RankMismatchError
 from snugfit.graph.spec import dense_strides
-from snugfit.lazy import tensor as lazy_tensor
 from snugfit.runtime.op_arguments import Options, mapped, returned, tensors_in, written_arguments, written_tensors
 from snugfit.runtime.op_kinds import NORMS, REDUCTIONS, Kind, Reduction, aten, is_random, kind_of
 from snugfit.runtime.places import Place
@@ -136,12 +135,10 @@ def _lend_memory(target: Tensor, source: Tensor) -> None:
     """As in `target.data = source`, after which a plain tensor points at whatever memory the source has."""
     if isinstance(source, _LikePlain) and not isinstance(target, _LikePlain):
         dtensor.put_memory_behind(source, whole(source))
-    lazy_tensor.lend_memory(target, source)
 
 
 dtensor.allow_foreach(ShardedTensor)
-before_borrowing(lazy_tensor.lend_memory)  # now, since it could not replace the next line's kernel later
-dtensor.before_set_data(_lend_memory)
+before_borrowing(_lend_memory)
 
 
 def wrap(local: Tensor, place: Place, shape: Sequence[int]) -> ShardedTensor:

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from snugfit import _torch, lazy
+from snugfit.escaping import printable
 from snugfit.runtime import matrix_optimizers, replicas, successors
 from snugfit.runtime.places import Place
 from snugfit.runtime.ranks import Ranks
@@ -27,14 +28,17 @@ def held(model: nn.Module, ranks: Ranks) -> Held | None:
     found = {}
     for name, parameter in model.named_parameters():
         if parameter.device != ranks.device:
-            raise ValueError(f"{name} is on {parameter.device}, and this rank of the mesh is on {ranks.device}")
+            raise ValueError(
+                f"{printable(name)} is on {parameter.device}, and this rank of the mesh is on {ranks.device}"
+            )
         if isinstance(parameter, DTensor):
             found[name] = parameter
             mesh = next(iter(found.values())).device_mesh
             is_plain = all(type(placement) in (Shard, Replicate) for placement in parameter.placements)
             if not is_plain or parameter.device_mesh != mesh or mesh.mesh.flatten().tolist() != ranks.members:
                 raise ValueError(
-                    f"{name} is already sharded in another way, or over another mesh. Give snugfit the plain model"
+                    f"{printable(name)} is already sharded in another way, or over another mesh. "
+                    "Give snugfit the plain model"
                 )
     return Held(mesh, {name: dims_of(each.placements) for name, each in found.items()}) if found else None
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from snugfit._torch import distributed
 from snugfit.cost.messages import SMALL_MESSAGE
 from snugfit.runtime.contact import Contact
 
@@ -119,7 +120,13 @@ def all_gathered(rows: Tensor, group: Any, contact: Contact) -> Tensor:
     if rows.is_cpu and size <= _FEW_RANKS:
         peers = [peer for peer in range(size) if peer != own]
         incoming, outgoing = [(peer, heard[peer]) for peer in peers], [(peer, rows) for peer in peers]
-        _wait(_post_to_gloo(incoming, outgoing, group, _TABLE_TAG), [], contact, False)
+        _wait(
+            _post_to_gloo(incoming, outgoing, group, _TABLE_TAG),
+            [],
+            contact,
+            False,
+            distributed.timeout(group, rows.device),
+        )
     else:
         _wait([], [dist.all_gather(list(heard), rows, group, async_op=True)], contact, rows.is_cuda)
     return heard.flatten(0, 1)
@@ -137,11 +144,13 @@ def broadcast(tensor: Tensor, group: Any, source: int, contact: Contact) -> None
     _wait(messages, collectives, contact, tensor.is_cuda)
 
 
-def _wait(messages: list[Any], collectives: list[Any], contact: Contact, is_nccl: bool) -> None:
+def _wait(
+    messages: list[Any], collectives: list[Any], contact: Contact, is_nccl: bool, timeout: timedelta | None = None
+) -> None:
     """Nothing can wake one of gloo's own collectives from the middle of a message, so they are waited for in turns."""
     with contact:
         for request in messages:
-            request.wait()
+            request.wait(timeout or timedelta())  # zero stands for the group's first timeout, whatever was set since
         for request in collectives:
             while not (is_nccl or request.is_completed()):
                 contact.check()
