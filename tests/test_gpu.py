@@ -1,12 +1,15 @@
 """On CUDA it is the same training as eager's."""
 
 import copy
+import re
 
 import pytest
 import torch
 
+import snugfit
 from tests import mockgpu
 from tests.support import oracle
+from tests.support.forcing import chunking
 from tests.support.ranks import RankPool
 from tests.support.zoo import ZOO
 
@@ -41,6 +44,15 @@ def compare(mesh, entry, backend):
 @pytest.mark.parametrize("name", models(*ZOO, in_ci=("gpt2", "llama", "resnet", "in-place")))
 def test_the_zoo_trains_like_eager(name):
     train_like_eager(None, name, "eager")
+
+
+def test_attention_in_a_chunked_stage_gives_eagers_gradients():
+    entry = ZOO["transformer-encoder"]
+    model, batch = entry.model(dropout=False).cuda(), on_gpu(entry.batch(8, 32))
+    with chunking("stages"):
+        step = snugfit.compile(model, (), batch, forward=entry.loss, backend="eager")
+    assert re.search(r"^ {8}.*_attention_backward", step.plan.code, re.M)  # inside a loop
+    oracle.assert_same_backward(step, copy.deepcopy(model), forward=entry.loss, tolerance=1e-3, **batch)
 
 
 @pytest.mark.parametrize("name", models("llama", "gpt2", "resnet", in_ci=()))
