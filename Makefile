@@ -13,9 +13,9 @@ HAS_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
 
 .PHONY: demo test test-cuda lint gpu bench
 
-# Eager training of the built-in model peaks at about 35 MiB.
+# Eager training of the built-in model peaks at about 35 MiB. It runs on the CPU, as cuBLAS alone takes more than that.
 demo: $(INSTALLED)
-	$(BIN)/snugfit run --memory 24MiB --steps 100
+	CUDA_VISIBLE_DEVICES= $(BIN)/snugfit run --memory 24MiB --steps 100
 
 # One thread for each worker, or the two would fight over the cores.
 test: $(INSTALLED)

@@ -1,6 +1,6 @@
 """Fine-tune a causal language model on a text file, within a memory budget.
 
-python examples/finetune.py distilbert/distilgpt2 book.txt --batch 8 --memory 1.7GiB
+python examples/finetune.py distilbert/distilgpt2 book.txt --batch 8 --memory 2GiB
 torchrun --nproc-per-node 2 examples/finetune.py distilbert/distilgpt2 book.txt --memory 1.2GiB
 """
 
@@ -53,7 +53,7 @@ def batches():
             yield {"input_ids": ids, "labels": ids}
 
 
-model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device).train()
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False).to(device).train()
 make_optimizer = functools.partial(torch.optim.AdamW, lr=args.lr, fused=True)
 step = snugfit.compile(
     model,

@@ -23,11 +23,12 @@ from snugfit.runtime.module import CompiledModule
 from snugfit.runtime.padding import pad_to_longest
 from snugfit.runtime.ranks import Ranks
 
+_SHARED_OPTIONS = ("memory", "backend", "batch")  # by training and evaluation
 _MOST_PLANS = 8  # far more than growing batches need
 
 
 class Trainer(transformers.Trainer):
-    """Takes the arguments of `transformers.Trainer`, and `memory`, `backend`, `pin` and `plan` as `compile` does.
+    """Takes the arguments of `transformers.Trainer`, and `compile`'s `memory`, `backend`, `batch`, `pin` and `plan`.
 
     The first batch is compiled, and `compiled` is then the result. Under torchrun all ranks form one mesh.
     """
@@ -41,7 +42,7 @@ class Trainer(transformers.Trainer):
     _plans_the_criterion = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._options = {name: kwargs.pop(name) for name in ("memory", "backend", "pin", "plan") if name in kwargs}
+        self._options = {name: kwargs.pop(name) for name in (*_SHARED_OPTIONS, "pin", "plan") if name in kwargs}
         super().__init__(*args, **kwargs)
         if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.args.torch_compile or self.model_init is not None:
             raise ValueError(
@@ -130,7 +131,7 @@ class Trainer(transformers.Trainer):
                 "transformers' Adafactor cannot step on sharded weights. Use torch's, with "
                 "optimizer_cls_and_kwargs=(torch.optim.Adafactor, {'lr': ...})"
             )
-        options = {name: value for name, value in self._options.items() if is_training or name in ("memory", "backend")}
+        options = {name: value for name, value in self._options.items() if is_training or name in _SHARED_OPTIONS}
         criterion = functools.partial(super().compute_loss, return_outputs=True)
         # A plan is made again whenever a value changes that its forward could read.
         forward = functools.partial(_forward, criterion if self._plans_the_criterion else None, self.accelerator)

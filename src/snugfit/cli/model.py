@@ -28,6 +28,8 @@ from snugfit.lazy import LazyInitContext
 from snugfit.units import format_bytes
 
 _MOST_CONFIG_BYTES = 16 << 20
+# By default, transformers downloads kernels for a model that moves to a GPU.
+_NO_HUB_CODE: dict[str, Any] = {"trust_remote_code": False, "use_kernels": False}
 
 
 def quieten_transformers(keep_bars: bool) -> None:
@@ -93,7 +95,7 @@ def load_model(name: str | None, config: PreTrainedConfig) -> PreTrainedModel:
         return from_config(config, "the built-in model", torch.float32)
     with _opening(f"the weights of {name}"), depth.limited():
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            name, config=config, dtype=torch.float32, output_loading_info=True, **_NO_HUB_CODE
         )
         model, found = loaded
     if missing := found["missing_keys"]:
