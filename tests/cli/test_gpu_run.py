@@ -45,10 +45,9 @@ def test_distilgpt2_trains_on_a_full_card(processes):
     except OSError:
         pytest.skip(f"cannot download {MODEL}")
     job = f"-m snugfit run {MODEL} --batch 32 --seq 512 --steps 20 --text".split()
+    env = {name: value for name, value in os.environ.items() if name != "USE_HUB_KERNELS"} | small_card()
 
-    result = subprocess.run(
-        [*launcher(processes), *job, TEXT], env=os.environ | small_card(), capture_output=True, text=True, timeout=900
-    )
+    result = subprocess.run([*launcher(processes), *job, TEXT], env=env, capture_output=True, text=True, timeout=900)
 
     assert result.returncode == 0, result.stderr
     assert "step 20/20" in result.stdout
