@@ -25,10 +25,13 @@ class Doubling(nn.Parameter):
 
 
 class Named(nn.Parameter):
-    kind = "matrix"
+    name = "matrix"
+
+    def to(self, *args, **kwargs):
+        return super().to(*args, **kwargs)
 
     def __repr__(self):
-        return self.kind
+        return self.name
 
 
 KINDS = {
@@ -68,3 +71,18 @@ def test_a_subclass_that_only_labels_a_weight_trains():
     model.weight = Named(model.weight.detach())
     reference = copy.deepcopy(model)
     oracle.assert_same_backward(snugfit.compile(model, (x,), backend="eager"), reference, x)
+
+
+class RoundingMode(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(
+            *((args[0], args[1].round(), args[2]) if function is functional.linear else args), **kwargs or {}
+        )
+
+
+def test_a_mode_around_a_call_has_its_effect():
+    model, x = nn.Linear(4, 4), torch.randn(3, 4)
+    step = snugfit.compile(model, (x,), backend="eager")
+    with RoundingMode():
+        torch.testing.assert_close(step(x), model(x))
+    torch.testing.assert_close(step(x), model(x))

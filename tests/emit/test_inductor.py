@@ -16,7 +16,7 @@ MATRIX = Spec((ROWS, 8), (8, 1), torch.float32, CPU)
 
 def doubling(output=MATRIX):
     body = ("y = aten.mul.Tensor(aten.neg.default(x), -2)", "return (y,)")
-    return inductor.Segment(Kernel(("x",), body, (MATRIX,), (output,), ("rows",), CPU))
+    return inductor.Segment(Kernel(("x",), body, (MATRIX,), (output,), ("rows",), CPU, flags=()))
 
 
 def test_an_output_has_the_planned_layout_whatever_inductor_traces():

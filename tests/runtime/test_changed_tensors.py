@@ -63,6 +63,8 @@ CHANGES = {
     "in place": lambda model, x: [weight.data.mul_(0.5) for weight in model.teacher.parameters()],
     "signs": lambda model, x: [weight.data.neg_() for weight in model.teacher.parameters()],
     "one entry": lambda model, x: model.teacher[2].weight.data[3, 5].add_(1),
+    "rows swapped": lambda model, x: (weight := model.teacher[2].weight.data).copy_(weight.roll(1, 0)),
+    "shuffled": lambda model, x: x.data.copy_(x.flip(0)),
     "by numpy": lambda model, x: x.numpy().fill(1),
 }
 

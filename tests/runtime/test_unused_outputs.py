@@ -59,3 +59,35 @@ def test_an_unused_output_has_no_part_in_the_gradients_on_a_mesh(two_ranks):
 @pytest.mark.gpu
 def test_an_unused_output_has_no_part_in_the_gradients_on_two_gpus(two_gpus):
     two_gpus(differentiate_each_choice, "eager", None, "cuda")
+
+
+def test_an_unused_result_of_an_op_has_no_part_either():
+    def spectrum(model, x):
+        hidden = model(x) * (torch.arange(8) < 5)  # so that eigenvalues repeat, and the vectors have no slope
+        values, vectors = torch.linalg.eigh(hidden.T @ hidden)
+        return values.square().sum(), vectors[:, -1].abs().sum()
+
+    model, x = nn.Linear(8, 8), torch.randn(32, 8)
+    reference = copy.deepcopy(model)
+    step = snugfit.compile(model, (x,), forward=spectrum, backend="eager")
+    for loss, _ in (step(x), spectrum(reference, x)):
+        loss.backward()
+    oracle.assert_same_gradients(step, reference)
+
+
+def test_the_hooks_of_an_unused_head_do_not_run():
+    model, batch = WithMetrics(), {"x": torch.randn(8, 16), "mask": torch.ones(8)}
+    reference = copy.deepcopy(model)
+    step = snugfit.compile(model, (), batch, backend="eager")
+
+    def update(weight):
+        weight.data.sub_(weight.grad)
+
+    for each in (step, reference):
+        for weight in each.parameters():
+            weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+            weight.register_post_accumulate_grad_hook(update)
+        for used in (1, 0, 0, 1):
+            each(**batch)[used].backward()
+    oracle.assert_same_gradients(step, reference)
+    oracle.assert_same_state(step, reference)

@@ -93,6 +93,11 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def gradient_hooks(tensor: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live dicts of the hooks that run before a leaf's gradient is accumulated, and after."""
+    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+
+
 def runs_hooks_in_backward(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
@@ -140,8 +145,12 @@ def last_autograd_number() -> int:
     return torch.autograd._get_sequence_nr() - 1
 
 
+def running_autograd_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
 def running_autograd_number() -> int | None:
-    node = torch._C._current_autograd_node()
+    node = running_autograd_node()
     return None if node is None else node._sequence_nr()
 
 

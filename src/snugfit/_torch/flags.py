@@ -29,3 +29,9 @@ _GETTERS = (
 def kernel_flags() -> Hashable:
     """What was captured, measured or compiled holds only while this stays the same."""
     return tuple([getter() for getter in _GETTERS])
+
+
+def function_modes() -> Hashable:
+    """The kinds of `TorchFunctionMode` that are on, any of which may change what a model computes."""
+    depth = torch._C._len_torch_function_stack()
+    return tuple([type(torch._C._get_function_stack_at(index)) for index in range(depth)])

@@ -19,8 +19,6 @@ from snugfit._torch import OpOverload, autocast_off, modes_off
 T = TypeVar("T", bound=Tensor)
 
 # A subclass with this as its `__torch_function__` is seen at the level of ATen ops only, so reading a shape stays fast.
-_preparations: dict[Callable[[Tensor, Tensor], None], None] = {}
-
 no_torch_function = torch._C._disabled_torch_function_impl
 
 # What `nn.Parameter` sets on a tensor subclass, in place of changing its class.
@@ -39,6 +37,9 @@ def hollow(cls: type[T], shape: Any, stride: Any, offset: int, dtype: torch.dtyp
     tensor = Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=device)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor  # type: ignore[return-value]
+
+
+_preparations: dict[Callable[[Tensor, Tensor], None], None] = {}
 
 
 def before_borrowing(prepare: Callable[[Tensor, Tensor], None]) -> None:

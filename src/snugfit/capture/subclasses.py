@@ -13,6 +13,7 @@ _HARMLESS = {
     *("__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slots__", "__firstlineno__"),
     *("__static_attributes__", "__new__", "__init__", "__init_subclass__", "__repr__", "__str__", "__format__"),
     *("__deepcopy__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__hash__", "cuda", "cpu"),
+    *("to", "__setattr__", "__delattr__"),
 }
 
 
@@ -35,6 +36,6 @@ def _overridden(kind: type[Tensor], is_sharded: bool) -> str | None:
         name
         for each in ([] if is_sharded else own)
         for name, value in vars(each).items()
-        if hasattr(Tensor, name) and value is not nn.Parameter.__torch_function__
+        if hasattr(Tensor, name) and hasattr(value, "__get__") and value is not nn.Parameter.__torch_function__
     }
     return min(names - _HARMLESS, key=lambda name: (not name.startswith("__torch"), name), default=None)

@@ -24,6 +24,7 @@ from snugfit.graph.nodes import Slot
 from snugfit.graph.sizes import Sizes
 from snugfit.graph.spec import Spec
 from snugfit.runtime import blas
+from snugfit.runtime.hooks import skip_hooks_without_gradient
 from snugfit.runtime.ranks import Occasion, Ranks
 from snugfit.runtime.routine import Owned, Routine
 from snugfit.runtime.saved import SavedTensors
@@ -159,6 +160,7 @@ class Run:
 
     def _gradient(self, slot: Slot, local: Tensor) -> Tensor | None:
         if slot not in self._reached:
+            skip_hooks_without_gradient(self._tensors[slot])
             return None
         return _torch.sharded_like(self._tensors[slot], local)
 

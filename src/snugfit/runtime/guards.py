@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Any, TypeAlias
 
 from snugfit import _torch
-from snugfit._torch.flags import kernel_flags
+from snugfit._torch.flags import function_modes, kernel_flags
 from snugfit.capture.call import CallForm, Shapes
 from snugfit.capture.state import ModelState
 from snugfit.runtime.program import Binding, Program
@@ -27,7 +27,7 @@ class Guarded:
 
     def __init__(self, program: Program, form: Form, weights: list[Hashable], state: ModelState) -> None:
         self.program, self._form, self._weights = program, form, weights
-        self._flags = kernel_flags()  # read after capture, since CUDA's first attention sets one
+        self._flags = kernel_flags(), function_modes()  # read after capture, since CUDA's first attention sets one
         self._conditions = state.conditions(program.capture.reads)
         self._description: Any = None  # the last one checked
         self._state_holds = False
@@ -37,7 +37,8 @@ class Guarded:
         if state.description is not self._description:
             self._description = state.description
             self._state_holds = all(state.description.get(place) == then for place, then in self._conditions.items())
-        return self._state_holds and form == self._form and weights == self._weights and kernel_flags() == self._flags
+        is_alike = self._state_holds and form == self._form and weights == self._weights
+        return is_alike and (kernel_flags(), function_modes()) == self._flags
 
     def bind(self, shapes: Shapes, rows: tuple[int, ...]) -> Binding | None:
         if (shapes, rows) not in self._bindings:

@@ -84,9 +84,9 @@ class Program:
         if needed <= self.plan.budget:
             return None
         return BudgetError(
-            f"this backward needs a call whose saved tensors were freed to make room for a later one: together they "
-            f"need {format_bytes(needed)}, and the budget is {format_bytes(self.plan.budget)}. No gradient has been "
-            "changed. Call backward before the next forward, or make calls that need no gradients first and under "
-            "torch.no_grad(), or make all the calls inside forward=, where they are planned together",
+            "this backward needs a call whose saved tensors were freed to make room for a later one: together they "
+            f"need {format_bytes(needed)}, and the budget is {format_bytes(self.plan.budget)}. The model's gradients "
+            "are as they were. Call backward before the next forward, or make calls that need no gradients first and "
+            "under torch.no_grad(), or make all the calls inside forward=, where they are planned together",
             minimum=self.allowance.budget_for(ample),
         )

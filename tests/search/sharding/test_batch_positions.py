@@ -39,6 +39,14 @@ BY_POSITION = {
     "arange": lambda y, _: y[torch.arange(2)],
     "shifted labels": shifted_labels,
     "a write": written_half,
+    "joined labels": lambda y, _: y[:, 0] * torch.cat([torch.ones(y.shape[0] // 2), torch.zeros(y.shape[0] // 2)]),
+    "repeated labels": lambda y, _: y[:, 0] * torch.arange(y.shape[0] // 2).repeat(2),
+    "a mask of half": lambda y, _: y[:, 0] * (torch.arange(y.shape[0]) < y.shape[0] / 2),
+    "real and fake": lambda y, _: sum(
+        (1 + sign * part).relu().mean() for sign, part in zip((1, -1), y.chunk(2), strict=True)
+    ),
+    "swapped halves": lambda y, _: y - torch.cat(y.chunk(2)[::-1]),
+    "added halves": lambda y, _: torch.add(*y.chunk(2)),
 }
 ALIKE_FOR_ALL_ROWS = {
     "interleaved pairs": lambda y, _: y[::2] - y[1::2],
@@ -48,6 +56,11 @@ ALIKE_FOR_ALL_ROWS = {
     "features": lambda y, _: torch.sub(*y.t().flatten().chunk(2)),
     "sorted": lambda y, _: y[y.sum(1).argsort()],
     "contrastive": lambda y, _: functional.cross_entropy(y @ y.T, torch.arange(y.shape[0])) + (y @ y.T).diagonal(),
+    "in chunks": lambda y, _: torch.cat([part.logsumexp(1) for part in y.chunk(2)]),
+    "a chunked loss": lambda y, index: sum(
+        functional.cross_entropy(*pair, reduction="sum") for pair in zip(y.split(3), index.split(3), strict=True)
+    ),
+    "labels of pairs": lambda y, _: (y[::2] @ y[1::2].T) * torch.eye(y.shape[0] // 2),
     "a loop over rows": lambda y, _: torch.stack([row.sin() for row in y]),
 }
 

@@ -29,11 +29,13 @@ from snugfit.graph.nodes import (
     is_pointwise,
     is_view,
     operands,
+    result_specs,
     results,
     spec,
 )
 from snugfit.graph.sizes import Sizes, evaluate, names_in
 from snugfit.graph.step import GLOBAL_BATCH, StepGraph
+from snugfit.search.sharding.batch_chunks import are_treated_alike, taken_by
 
 _BY_INDEX = (aten.index_select, aten.gather, aten.scatter, aten.scatter_add, aten.index_add, aten.index_copy)
 _BY_INDICES = (aten.index, aten._unsafe_index, aten.index_put, aten._unsafe_index_put)
@@ -48,7 +50,10 @@ class _Batch(NamedTuple):
 
 
 def refuse_taking_the_batch_apart(step: StepGraph, batch_dims: Sequence[int | None]) -> None:
-    if op := next(itertools.chain(_by_position(step, batch_dims), _by_halves(step)), None):
+    picking = dict.fromkeys(_by_position(step, batch_dims))
+    if picking and are_treated_alike(picking, step):
+        picking.clear()
+    if op := next(itertools.chain(picking, _by_halves(step)), None):
         raise CaptureError(
             f"{op.meta['source']}: this line picks rows of the batch by their position ({family(op).__name__}). On a "
             "mesh the model sees the global batch, with all of rank 0's rows before rank 1's. If the line is meant for "
@@ -73,17 +78,30 @@ def _by_position(step: StepGraph, batch_dims: Sequence[int | None]) -> Iterator[
 
 
 def _by_halves(step: StepGraph) -> Iterator[fx.Node]:
-    """Labels and masks such as `(arange(n) + n // 2) % n` pair rows too, without touching them."""
+    """Labels for all rows that are made from a part of their number, such as `arange(n // 2).repeat(2)`."""
     from_data = descendants(node for slot, node in step.placeholders.items() if slot.kind != "constant")
-    for op in _forward_calls(step):
-        if op not in from_data and (is_pointwise(op) or family(op) is aten.roll):
-            numbers: list[Any] = []
-            fx.node.map_aggregate(op.args, numbers.append)
-            parts = (
-                part for each in numbers if isinstance(each, sympy.Basic) for part in sympy.preorder_traversal(each)
-            )
-            if any(type(part).__name__ == "FloorDiv" and GLOBAL_BATCH.name in names_in(part) for part in parts):
-                yield op
+
+    def spans_the_batch(op: fx.Node) -> bool:
+        sizes = (size for each in result_specs(op) if each for size in each.shape)
+        symbolic = (size for size in sizes if GLOBAL_BATCH.name in names_in(size))
+        return any(evaluate(size, step.sizes) % step.sizes[GLOBAL_BATCH.name] == 0 for size in symbolic)
+
+    made = [op for op in _forward_calls(step) if op not in from_data]
+    behind_labels = ancestors(filter(spans_the_batch, made))
+    for op in filter(behind_labels.__contains__, made):
+        numbers: list[Any] = []
+        fx.node.map_aggregate((op.args, op.kwargs), numbers.append)
+        parts = (part for each in numbers if isinstance(each, sympy.Basic) for part in sympy.preorder_traversal(each))
+        if any(map(_is_share_of_the_batch, parts)):
+            yield op
+
+
+def _is_share_of_the_batch(size: sympy.Basic) -> bool:
+    if isinstance(size, sympy.Mul):
+        return GLOBAL_BATCH.name in names_in(size) and size.args[0].is_Number and 0 < size.args[0] < 1  # type: ignore[operator]
+    return (
+        type(size).__name__.endswith("Div") and GLOBAL_BATCH.name in names_in(size.args[0]) and size.args[1].is_Number
+    )  # type: ignore[no-any-return]
 
 
 def _picks_rows(op: fx.Node, batch: _Batch, sizes: Sizes) -> bool:
@@ -98,8 +116,7 @@ def _picks_rows(op: fx.Node, batch: _Batch, sizes: Sizes) -> bool:
         # As view(-1, 2) groups neighbours, which a rank has together. In view(2, -1) the major part is fixed.
         return rows < batch.rows and GLOBAL_BATCH.name not in names_in(spec(op).shape[dim])
     if kind in (aten.slice, aten.slice_scatter) and is_along(given["dim"]):
-        bounds = (None if given[name] is None else evaluate(given[name], sizes) for name in ("start", "end", "step"))
-        taken, run = range(shape[batch.dim])[slice(*bounds)], shape[batch.dim] // batch.outer
+        taken, run = taken_by(op, sizes), shape[batch.dim] // batch.outer
         # Every rank's rows are treated alike by x[1::2], and by a cut between the major factor's entries.
         return bool(taken) and (taken.start % run >= taken.step or -(taken[-1] + 1) % run >= taken.step)
     if kind in (aten.select, aten.select_scatter) and is_along(given["dim"]):
