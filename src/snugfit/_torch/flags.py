@@ -31,7 +31,7 @@ def kernel_flags() -> Hashable:
     return tuple([getter() for getter in _GETTERS])
 
 
-def function_modes() -> Hashable:
+def function_modes() -> tuple[type, ...]:
     """The kinds of `TorchFunctionMode` that are on, any of which may change what a model computes."""
     depth = torch._C._len_torch_function_stack()
     return tuple([type(torch._C._get_function_stack_at(index)) for index in range(depth)])
