@@ -2,8 +2,11 @@
 
 import copy
 import functools
+import random
+import types
 from collections import deque
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -258,3 +261,73 @@ def test_on_cuda_the_state_of_a_live_optimizer_is_counted(make):
     leaves = torch.utils._pytree.tree_leaves(list(live[0].state.values()))
     held = sum(each.nbytes for each in leaves if isinstance(each, torch.Tensor))
     assert 2 * model[0].weight.nbytes < held <= step.plan.peak_by_kind["optimizer state"] < 3 * held
+
+
+@pytest.mark.parametrize("wrap", [functools.partial, lambda step: types.MethodType(lambda _: step(), step.__self__)])
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_wrapped_step_is_tried_on_the_copy(wrap, steps):
+    model = Net()
+    optimizer = torch.optim.AdamW(model.parameters())
+    trained(functools.partial(OPTIONS["forward"], model), model, [optimizer], torch.randn(2, 192), steps)
+    expected, before = state_of(model, optimizer), copy.deepcopy(optimizer.state_dict()["state"])
+    optimizer.step = wrap(optimizer.step)
+    assert state_of(model, optimizer) == expected
+    torch.testing.assert_close(optimizer.state_dict()["state"], before, rtol=0, atol=0)
+
+
+KEPT = None
+
+
+def test_an_optimizer_that_a_function_keeps_does_not_outlive_the_trial():
+    model, box = Net(), {}
+
+    @functools.cache
+    def cached():
+        return torch.optim.Adagrad(model.parameters())
+
+    def make(_):
+        global KEPT
+        KEPT = box.setdefault("optimizer", cached())
+        return KEPT
+
+    assert state_of(model, make) == state_of(model, torch.optim.Adagrad)
+    assert (KEPT, box, cached.cache_info().currsize) == (None, {}, 0)
+
+
+def test_what_a_step_changes_beside_the_optimizer_is_put_back():
+    model, generator, log = Net(), torch.Generator(), []
+    average = torch.optim.swa_utils.AveragedModel(model)
+
+    class Noisy(Simple):
+        calls = 0
+
+        def direction(self, weight, state):
+            Noisy.calls += 1
+            log.append(weight.grad.norm().item() * random.random() * np.random.rand())
+            return torch.randn(weight.shape, generator=generator)
+
+        def step(self):
+            super().step()
+            average.update_parameters(model)
+
+    def everything():
+        generators = generator.get_state(), random.getstate()[1], np.random.get_state()[1:3]
+        return [average.state_dict(), generators, log, Noisy.calls]
+
+    before = copy.deepcopy(everything())
+    state_of(model, Noisy(model.parameters()))
+    torch.testing.assert_close(everything(), before, rtol=0, atol=0)
+
+
+def test_an_optimizer_whose_own_schedule_ends_is_sized():
+    class Scheduled:
+        def __init__(self, parameters):
+            self.inner = torch.optim.Adam(parameters)
+            self.schedule = torch.optim.lr_scheduler.OneCycleLR(self.inner, 0.1, total_steps=4)
+            self.param_groups = self.inner.param_groups
+
+        def step(self):
+            self.inner.step()
+            self.schedule.step()
+
+    assert state_of(Net(), Scheduled) == state_of(Net(), torch.optim.Adam)

@@ -43,7 +43,7 @@ class OuterVariables:
             for name, held in vars(module).items():
                 hooks = held.values() if name.endswith("_hooks") and isinstance(held, dict) else [held]
                 for index, hook in enumerate(hooks):
-                    if callable(hook) and _is_users(hook):
+                    if callable(hook) and is_users(hook):
                         self._add_callable(hook, f"{path}.{name}[{index}]")
         self.names = list(self._getters)
 
@@ -58,7 +58,7 @@ class OuterVariables:
             member = getattr(member, "fget", getattr(member, "__func__", member))
             if isinstance(member, int | float | str):
                 self._getters[f"{cls.__name__}.{word}"] = functools.partial(getattr, cls, word)
-            elif inspect.isfunction(member) and _is_users(member):
+            elif inspect.isfunction(member) and is_users(member):
                 inner = self._add_callable(member, f"{cls.__name__}.{word}") or _mentions(member.__code__)[1]
                 words += [each for each in dict.fromkeys(inner) if each not in words]
         return words
@@ -89,7 +89,7 @@ class OuterVariables:
 
     def _add_value(self, label: str, getter: Callable[[], Any], words: list[str], code: "_Code", depth: int) -> None:
         value = _value_or_none(getter)
-        if isinstance(value, types.ModuleType | type) and not _is_users(value):
+        if isinstance(value, types.ModuleType | type) and not is_users(value):
             return
         self._getters[label] = getter
         if not depth or (id(value), *words) in self._opened or isinstance(value, nn.Module | Tensor):
@@ -98,9 +98,9 @@ class OuterVariables:
         is_nearby = isinstance(value, functools.partial) or getattr(value, "__module__", None) == code.scope.get(
             "__name__"
         )
-        if callable(value) and not isinstance(value, type) and (is_nearby or _is_users(value)):
+        if callable(value) and not isinstance(value, type) and (is_nearby or is_users(value)):
             self._add_callable(value, label, code.of_results)
-        if _is_users(cls := value if isinstance(value, type) else type(value)):
+        if is_users(cls := value if isinstance(value, type) else type(value)):
             words = self._add_class(cls, words)
         if isinstance(value, list | tuple | deque) and len(value) <= _LENGTH:
             self._getters[f"{label} length"] = value.__len__
@@ -126,7 +126,7 @@ class _Code(NamedTuple):
 
 def slots_of(value: Any) -> list[str]:
     """The attributes of an object of the user's that no `__dict__` shows."""
-    classes = filter(_is_users, type(value).__mro__)
+    classes = filter(is_users, type(value).__mro__)
     return [name for cls in classes for name, each in vars(cls).items() if isinstance(each, types.MemberDescriptorType)]
 
 
@@ -154,7 +154,7 @@ def _mentions(code: types.CodeType) -> tuple[list[str], list[str], list[str]]:
     return found
 
 
-def _is_users(code: Any) -> bool:
+def is_users(code: Any) -> bool:
     """Whether a module, class or callable comes from outside the installed libraries, whose globals are no settings."""
     code = code.func if isinstance(code, functools.partial) else code
     name = code.__name__ if isinstance(code, types.ModuleType) else getattr(code, "__module__", None)

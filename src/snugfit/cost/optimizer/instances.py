@@ -1,8 +1,11 @@
 """Finds the optimizers in what a user gives, and copies them, so that a trial step leaves theirs as they are."""
 
+import contextlib
 import copy
+import functools
 import inspect
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -88,8 +91,8 @@ class _Copier:
             (new.update if isinstance(value, set) else new.extend)(self._each(value, depth, weight))
         elif isinstance(value, tuple):
             new = getattr(value, "_make", type(value))(self._each(value, depth, weight))
-        elif isinstance(value, types.MethodType):
-            new = types.MethodType(value.__func__, self.copies.get(id(value.__self__), value.__self__))
+        elif isinstance(value, types.MethodType | types.FunctionType | functools.partial):
+            new = self._rebound(value)
         elif _is_optimizer(value):
             new = self._object(value, _DEPTH, weight)
         else:
@@ -99,12 +102,34 @@ class _Copier:
     def _each(self, values: Iterable[Any], depth: int, weight: Tensor | None) -> list[Any]:
         return [self.copy(value, depth, weight) for value in values]
 
+    def _rebound(self, value: Any) -> Any:
+        """A callable that works on the copies, where this one works on the originals."""
+        if id(value) in self.copies:
+            return self.copies[id(value)]
+        if isinstance(value, types.MethodType):
+            return types.MethodType(self._rebound(value.__func__), self._rebound(value.__self__))
+        if isinstance(value, functools.partial):
+            keywords = {name: self._rebound(each) for name, each in value.keywords.items()}
+            return functools.partial(self._rebound(value.func), *map(self._rebound, value.args), **keywords)
+        if isinstance(value, weakref.ref) and id(value()) in self.copies:
+            return weakref.ref(self.copies[id(value())])
+        if not (isinstance(value, types.FunctionType) and value.__closure__):
+            return value
+        cells = tuple(types.CellType() for _ in value.__closure__)
+        new = self.copies[id(value)] = types.FunctionType(value.__code__, value.__globals__, closure=cells)
+        new.__defaults__, new.__kwdefaults__ = value.__defaults__, value.__kwdefaults__
+        for cell, original in zip(cells, value.__closure__, strict=True):
+            with contextlib.suppress(ValueError):  # a variable that has no value yet
+                cell.cell_contents = self._rebound(original.cell_contents)
+        vars(new).update(vars(value))
+        return new
+
     def _object(self, value: object, depth: int, weight: Tensor | None) -> object:
         new = self.copies[id(value)] = object.__new__(type(value))
         for name, item in vars(value).items():
             if name in STEP_HOOKS:
                 vars(new)[name] = _emptied(item)
-            elif not (name == "step" and inspect.isfunction(item)):  # a scheduler's wrapper steps the original
+            elif not (name == "step" and inspect.isfunction(item)):  # a scheduler's wrapper, silent like a hook
                 vars(new)[name] = self.copy(item, depth, weight)
         return new
 

@@ -3,15 +3,20 @@
 import contextlib
 import inspect
 import math
+import random
+import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from snugfit import _torch, lazy
 from snugfit._torch import optim
+from snugfit.capture.snapshot import Snapshot
 from snugfit.cost.optimizer.instances import Convert, Optimizer, optimizers_in
 from snugfit.cost.optimizer.sandbox import Sandbox, Trace
 from snugfit.errors import PlanError
@@ -55,26 +60,26 @@ class Trial:
     def _run(self, sandbox: Sandbox, bowl: "_Bowl | None") -> Trace:
         lazies = {type(each) for each in self.parameters.values() if lazy.is_lazy(each)}
         with (
+            _undone(self.given, *self.parameters.values()),
+            warnings.catch_warnings(),
             torch.inference_mode(False),
             torch.enable_grad(),
             _torch.autocast_off(),
             torch.compiler.set_stance("force_eager"),
             optim.stand_ins_accepted(lazies, self.as_on_gpu),
-            _attributes_restored(self.parameters.values()),
         ):
-            weights = [
+            warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)`")  # a copy has no scheduler's wrapper
+            for name, parameter in self.parameters.items():
                 sandbox.add_weight(name, parameter, self.specs[name], name in self.trained)
-                for name, parameter in self.parameters.items()
-            ]
-            weights = [weight for weight in weights if weight.requires_grad]
-            for weight in weights:
+            trained = [sandbox.stand_in(each) for name, each in self.parameters.items() if name in self.trained]
+            for weight in trained:
                 weight.grad = sandbox.new(Spec.of(weight), sandbox.owner(weight))
-            least_growth = _GROWTH * sum(weight.nbytes for weight in weights)
+            least_growth = _GROWTH * sum(weight.nbytes for weight in trained)
             sandbox.trace.changes.clear()  # what follows is the optimizer's
             with sandbox.running():
                 optimizers = self._optimizers(sandbox)
                 held = [each for one in optimizers for group in one.param_groups for each in group["params"]]
-                weights = list({id(each): each for each in [*weights, *map(sandbox.stand_in, held)]}.values())
+                weights = list({id(each): each for each in [*trained, *map(sandbox.stand_in, held)]}.values())
                 _step_until_steady(sandbox, optimizers, weights, bowl, least_growth)
             return replace(sandbox.trace, changes=list(sandbox.trace.changes))
 
@@ -128,10 +133,17 @@ def _step_until_steady(
     most, quiet_steps, quiet_ops = -math.inf, 0, 0
     closure()
     for _ in range(_MOST_STEPS):
-        trace.calls, passes = 0, len(trace.passes)
-        trace.traffic.clear()
-        for optimizer, parameter in zip(optimizers, closures, strict=True):
-            optimizer.step(**{parameter.name: closure} if parameter else {})
+        last, passes = (trace.calls, trace.traffic), len(trace.passes)
+        trace.calls, trace.traffic = 0, Counter()
+        try:
+            for optimizer, parameter in zip(optimizers, closures, strict=True):
+                optimizer.step(**{parameter.name: closure} if parameter else {})
+        except Exception:
+            # Its own schedule may have run out. But if it was making more state, another kind of trial must go on.
+            if not quiet_steps or sandbox.live > most + least_growth:
+                raise
+            trace.calls, trace.traffic = last
+            return
         trace.searches |= len(trace.passes) - passes > len(optimizers)
         if bowl:
             bowl.move(surprises=0 if sandbox.live > most + least_growth else _SURPRISES)
@@ -181,12 +193,11 @@ class _Bowl:
 
 
 @contextlib.contextmanager
-def _attributes_restored(parameters: Collection[Tensor]) -> Iterator[None]:
-    """Some optimizers keep state in attributes of the parameters."""
-    before = [(vars(parameter), dict(vars(parameter))) for parameter in parameters]
+def _undone(*reached: object) -> Iterator[None]:
+    """A copy may still lead to the user's own objects, and a function that makes optimizers works on them directly."""
+    generators = torch.default_generator, random.random.__self__, np.random.random.__self__  # type: ignore[attr-defined]
+    snapshot = Snapshot(*reached, *generators)
     try:
         yield
     finally:
-        for attributes, then in before:
-            attributes.clear()
-            attributes.update(then)
+        snapshot.restore()
