@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,14 +17,14 @@ from transformers.optimization import Adafactor
 from transformers.trainer import SCHEDULER_NAME
 
 from snugfit import api
-from snugfit.errors import CaptureError
+from snugfit.capture.snapshot import Snapshot
+from snugfit.errors import CaptureError, RankMismatchError
 from snugfit.runtime import checkpoints, whole_weights
 from snugfit.runtime.module import CompiledModule
 from snugfit.runtime.padding import pad_to_longest
 from snugfit.runtime.ranks import Ranks
 
 _SHARED_OPTIONS = ("memory", "backend", "batch")  # by training and evaluation
-_MOST_PLANS = 8  # far more than growing batches need
 
 
 class Trainer(transformers.Trainer):
@@ -55,6 +55,7 @@ class Trainer(transformers.Trainer):
         self.args.average_tokens_across_devices = True  # the model sees the global batch
         self._evaluating: CompiledModule | None = None
         self._optimizer_folder: str | None = None
+        self._loss_function: _LossFunction | None = None
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -107,11 +108,19 @@ class Trainer(transformers.Trainer):
 
     def _planned_criterion(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any) -> Any:
         """The loss and the outputs, with label smoothing or `compute_loss_func` in the plan. None if it cannot be."""
-        reason = "it reads a value that keeps changing"
-        if self.compute_loss_func is None or not self.compiled or len(self.compiled.plans) < _MOST_PLANS:
+        if self._loss_function is None or self._loss_function.function is not self.compute_loss_func:
+            self._loss_function = _LossFunction(self.compute_loss_func, self.model)
+            self.compiled = self._evaluating = None
+        reason = self._loss_function.obstacle()
+        if self._mesh and self.compute_loss_func and Ranks.of(self._mesh).largest(reason is not None):
+            reason = reason or "another rank's compute_loss_func has Python state"
+        if reason is None:
             try:
                 return model(**inputs, criterion_options={"num_items_in_batch": num_items_in_batch})
-            except CaptureError as error:
+            except (CaptureError, RankMismatchError) as error:
+                # A function that logs on one rank alone fails to be captured only there.
+                if isinstance(error, RankMismatchError) and f"with {CaptureError.__name__}:" not in str(error):
+                    raise
                 reason = str(error)
         warnings.warn(f"the loss is computed outside the plan, and beside the budget, since {reason}", stacklevel=3)
         self._plans_the_criterion, self.compiled, self._evaluating = False, None, None
@@ -134,7 +143,8 @@ class Trainer(transformers.Trainer):
         options = {name: value for name, value in self._options.items() if is_training or name in _SHARED_OPTIONS}
         criterion = functools.partial(super().compute_loss, return_outputs=True)
         # A plan is made again whenever a value changes that its forward could read.
-        forward = functools.partial(_forward, criterion if self._plans_the_criterion else None, self.accelerator)
+        planned = criterion if self._plans_the_criterion else None
+        forward = functools.partial(_forward, planned, self._loss_function, self.accelerator)
         step = api.compile(self.model, args, inputs, mesh=self._mesh, forward=forward, optimizer=optimizer, **options)
         setattr(self, "compiled" if is_training else "_evaluating", step)
         if is_training and self._optimizer_folder:
@@ -166,6 +176,28 @@ class Trainer(transformers.Trainer):
         return None
 
 
+class _LossFunction:
+    """A plan never calls it again. So it can be in one only while all that it reaches is known to stay as it is."""
+
+    def __init__(self, function: Callable[..., Any] | None, model: nn.Module) -> None:
+        self.function = function
+        self._state = Snapshot(function, ignored=[*model.modules(), *model.parameters()])  # which compile watches
+
+    def obstacle(self) -> str | None:
+        if self._state.opaque:
+            return f"compute_loss_func uses {self._state.opaque[0]}, which may not do the same on each call"
+        return "a value has changed that compute_loss_func can read" if self._state.has_changed() else None
+
+    @contextlib.contextmanager
+    def without_side_effects(self) -> Iterator[None]:
+        try:
+            yield
+            if self._state.has_changed():
+                raise CaptureError("compute_loss_func changes Python state, as by counting or logging")
+        finally:
+            self._state.restore()
+
+
 class _Routed(nn.Module):
     def __init__(self, module: nn.Module, call: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> None:
         super().__init__()
@@ -186,6 +218,7 @@ class _Routed(nn.Module):
 
 def _forward(
     criterion: Callable[..., Any] | None,
+    loss_function: _LossFunction | None,
     accelerator: Accelerator,
     model: nn.Module,
     /,
@@ -199,8 +232,9 @@ def _forward(
             outputs = model(*args, **inputs)
         return convert_to_fp32(outputs) if accelerator.native_amp else outputs
 
-    if criterion and criterion_options:
-        loss, outputs = criterion(_Routed(model, as_prepared), inputs, **criterion_options)
+    if criterion and loss_function and criterion_options:
+        with loss_function.without_side_effects():
+            loss, outputs = criterion(_Routed(model, as_prepared), inputs, **criterion_options)
         return loss, {} if only_the_loss else outputs
     outputs = model(*args, **inputs)
     if not only_the_loss or (isinstance(outputs, dict) and "loss" not in outputs):

@@ -56,13 +56,20 @@ def run(mesh, base, name, folder, resume=None, loss="usual"):
             report_to=[],
         )
         options = {"memory": "64MiB", "backend": "eager"} if base is snugfit.hf.Trainer else {}
+        log, is_first = [], not launch.get("RANK")
+
+        def logging(outputs, labels, num_items_in_batch):
+            value = squared(outputs, labels, num_items_in_batch)
+            log.extend([value.detach()] * is_first)
+            return value
+
         trainer = type("Trainer", (InOrder, *[OwnLoss] * (loss == "own"), base), {})(
             zoo.ZOO[name].model(dropout=False),
             arguments,
             collate,
             data,
             data[:4],
-            compute_loss_func=squared if loss == "function" else None,
+            compute_loss_func={"function": squared, "logging": logging}.get(loss),
             optimizer_cls_and_kwargs=(torch.optim.SGD, {"lr": 0.2, "momentum": 0.9}),
             **options,
         )
@@ -93,7 +100,9 @@ def test_it_trains_evaluates_saves_and_resumes_like_the_plain_trainer(name, rank
         oracle.assert_same_state(*saved)
 
 
-@pytest.mark.parametrize(("name", "loss"), [("lora", "smoothed"), ("llama", "own"), ("llama", "function")])
+@pytest.mark.parametrize(
+    ("name", "loss"), [("lora", "smoothed"), ("llama", "own"), ("llama", "function"), ("llama", "logging")]
+)
 def test_a_loss_that_is_computed_outside_the_model(name, loss, two_ranks, tmp_path):
     expected = run(None, transformers.Trainer, name, f"{tmp_path}/plain", None, loss)
     found = two_ranks(run, snugfit.hf.Trainer, name, f"{tmp_path}/ours", None, loss)[0]
@@ -127,6 +136,57 @@ def test_a_loss_function_that_cannot_be_captured_still_trains(tmp_path):
     with pytest.warns(UserWarning, match="outside the plan"):
         tiny_trainer(tmp_path, compute_loss_func=logged, backend="eager").train()
     assert seen[2:] == pytest.approx(seen[:2], rel=1e-4)
+
+
+def counting():
+    def scale(loss):
+        scale.log.append(loss.detach())
+        return len(scale.log)
+
+    scale.log = []
+    return scale, []
+
+
+def iterating():
+    scales = iter(range(1, 9))
+    return lambda _: next(scales), []
+
+
+def annealed():
+    class Anneal(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            self.step = state.global_step
+
+    callback = Anneal()
+    return lambda _: 1 + sum(vars(callback).values()), [callback]
+
+
+@pytest.mark.parametrize("make", [counting, iterating, annealed])
+def test_a_loss_function_with_python_state_runs_on_every_call(make, tmp_path):
+    def loss_with(base, **options):
+        scale, callbacks = make()
+
+        def scaled(outputs, labels, num_items_in_batch):
+            return (loss := squared(outputs, labels, num_items_in_batch)) * scale(loss)
+
+        trainer = tiny_trainer(tmp_path, base, compute_loss_func=scaled, callbacks=callbacks, **options)
+        return trainer.train().training_loss
+
+    expected = loss_with(transformers.Trainer)
+    with pytest.warns(UserWarning, match="outside the plan"):
+        assert loss_with(snugfit.hf.Trainer, backend="eager") == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.filterwarnings("error:the loss is computed outside")
+def test_a_loss_function_with_constant_settings_stays_in_the_plan(tmp_path):
+    criterion, settings = torch.nn.CrossEntropyLoss(torch.rand(2000)), {"scale": 2.0}
+
+    def weighted(outputs, labels, num_items_in_batch):
+        return criterion(outputs.logits.flatten(0, 1), labels.flatten()) * settings["scale"]
+
+    expected = tiny_trainer(tmp_path, transformers.Trainer, compute_loss_func=weighted).train().training_loss
+    trainer = tiny_trainer(tmp_path, compute_loss_func=weighted, backend="eager")
+    assert trainer.train().training_loss == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_batch_that_does_not_fit_is_retried_smaller(tmp_path):
