@@ -49,8 +49,9 @@ def test_a_damaged_file_is_named_and_an_intact_checkpoint_loads(tmp_path, has_ch
         intact = path.read_bytes()
         for damage in [*damages, *[None] * (path.name != "checksums.json")]:
             path.write_bytes(damage(intact)) if damage else path.unlink()
-            with pytest.raises(OSError, match=re.escape(str(path))):
+            with pytest.raises(OSError, match=re.escape(str(path))) as raised:
                 load(tmp_path, *trained())
+            assert r"\x00\x00" not in str(raised.value)
         path.write_bytes(intact)
     load(tmp_path, *(loaded := trained()))
     torch.testing.assert_close(loaded[0].state_dict(), model.state_dict(), rtol=0, atol=0)

@@ -39,8 +39,10 @@ def read(path: str | os.PathLike[str], kind: str, content_type: type[T]) -> T:
         return msgspec.convert(document[kind], content_type, str_keys=True)
     except OSError as error:
         raise PlanError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
-        raise PlanError(f"{path} is damaged: {error!r}") from error
+    except KeyError as error:
+        raise PlanError(f"{path} is damaged: it has no {error}") from error
+    except (ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
+        raise PlanError(f"{path} is damaged: {error}") from error
 
 
 def _checksum(plain: Any) -> str:
