@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.optim import swa_utils
 
 import snugfit
+from snugfit.runtime.whole_weights import Gatherer
 from tests.support import models, oracle
 from tests.support.ranks import arranged
 
@@ -94,7 +96,21 @@ def write_through_views(p):
 
 def draw(p):
     nn.init.normal_(p)
-    p.grad.add_(torch.randn_like(p))
+
+
+def broadcast_and_reduce(p):
+    g, last = p.grad, plain_like(p)[-1]
+    results = [g - g.mean(-1, keepdim=True), g * last, plain_like(p) - g, g.cumsum(0), torch.where(last > 0, g, 0)]
+    reduced = [
+        g.sum(0),
+        g.mean(tuple(range(g.ndim))),
+        g.amax(-1),
+        g.amin(),
+        g.norm(1, 0),
+        (g > 0).sum(-1),
+        g.half().norm(dim=-1),
+    ]
+    return results, reduced, plain_like(p).mul_(g), plain_like(p).addcmul_(g, last), g.new_ones(3)
 
 
 @torch.inference_mode()
@@ -167,7 +183,7 @@ def scale_and_step(model, _before):
 
 
 OF_ONE_WEIGHT = [read_numbers, read_arrays, compare_with_plain, assign_data, assign_another_dtype, assign_gradients]
-OF_ONE_WEIGHT += [write_in_place, write_through_views, draw, read_in_inference_mode]
+OF_ONE_WEIGHT += [write_in_place, write_through_views, draw, read_in_inference_mode, broadcast_and_reduce]
 USES = {use.__name__: each_weight(use) for use in OF_ONE_WEIGHT}
 USES |= {use.__name__: use for use in (clip, as_one_vector, averaged_models, average_by_hand, penalise, scale_and_step)}
 
@@ -238,18 +254,84 @@ def use_on_one_rank(mesh):
         backward() if mesh.get_rank() else model[0].weight.grad.norm()
     with pytest.raises(snugfit.RankMismatchError, match="same order"):
         model[2 * mesh.get_rank()].weight.tolist()
-    with pytest.raises(RuntimeError, match="Call the compiled module"):
-        model(torch.ones(7, 6))
     with pytest.raises(TypeError, match="sharded tensor"):
         dist.all_reduce(model[0].weight.grad)
     with pytest.raises(ValueError, match="read-only"):
         model[0].weight.detach().numpy()[0] = 1
     model[0].bias.data.fill_(1).mul_(torch.full((7,), 2.0 + mesh.get_rank()))
     assert model[0].bias.tolist() == [2] * 7
+    own = torch.full((7,), 1.0 + mesh.get_rank())
+    for write in (torch.zeros_like(model[0].bias).add_, lambda own: setattr(model[0].bias, "grad", own)):
+        with pytest.raises(snugfit.RankMismatchError, match="write different values"):
+            write(own)
+    with pytest.raises(snugfit.RankMismatchError, match="write different values"):
+        (model[0].weight * 2).mul_(own[:6])
+    dist.all_reduce(metrics := model[0].weight.new_zeros(7).add_(own))
+    assert metrics.tolist() == [3] * 7
 
 
 def test_what_cannot_mean_the_same_is_an_error(two_ranks):
     two_ranks(use_on_one_rank)
+
+
+def term_by_term(weight, own, count):
+    """Losses in which a weight meets a rank's own tensors and numbers."""
+    yield (own[: weight.shape[-1]] - weight[torch.tensor([count % len(weight)])]).square().mean()
+    yield (own.sum() * plain_like(weight) * weight).sum() + weight.norm()
+    yield own.mean() * torch.exp(-weight.sum()) + count * weight.mean()
+    yield count * weight.square().sum()
+    yield (weight * count).clamp(max=0.1 * count).sum() + weight.flatten()[count % weight.numel()]
+    yield torch.dist(weight, own.mean() * plain_like(weight)) + (oracle.whole(weight) * own[0]).sum()
+    yield weight.abs().sum().mul_(own[0]) + weight.square().sum(-1).sqrt().mean() * own[1]
+
+
+def train_outside_the_step(mesh, *shape):
+    model, reference, backward = sharded_and_plain(mesh := arranged(mesh, *shape))
+    owns, rank = torch.randn(mesh.size(), 7), dist.get_rank()
+    for each in (model, reference):
+        each[0].weight.register_hook(lambda gradient: gradient.clamp(-0.5, 0.5))
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        everyones = (term_by_term(theirs, own, count) for count, own in enumerate(owns, 1))
+        for loss, *losses in zip(term_by_term(ours, owns[rank], rank + 1), *everyones, strict=True):
+            loss.backward()
+            (sum(losses) / len(losses)).backward()
+            oracle.assert_close(ours.grad.full_tensor(), theirs.grad)
+    backward()
+
+    x = torch.randn(2 * mesh.size(), 6)
+    step = snugfit.compile(model, (x[:2],), mesh=mesh, backend="eager", pin=PINS[mesh.ndim])
+    for each, outputs in ((model, step(x[2 * rank : 2 * rank + 2])), (reference, reference(x))):
+        ((outputs * each[0].bias - each[2].weight).square().mean() + each[0].weight.norm()).backward()
+    oracle.assert_same_gradients(model, reference)
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 12), reason="backward refuses a plain operand")
+def test_a_gradient_from_outside_the_step_is_the_mean_over_ranks(two_ranks, four_ranks):
+    two_ranks(train_outside_the_step, 2)
+    four_ranks(train_outside_the_step, 2, 2)
+
+
+def stay_sharded(mesh):
+    model, _, backward = sharded_and_plain(mesh := arranged(mesh, 2, 2))
+    backward()
+    torch.manual_seed(dist.get_rank() // 3)
+    for p in (model[0].weight, model[2].weight):
+        g, last = p.grad, plain_like(p)[-1]
+        with mock.patch.object(Gatherer, "whole", autospec=True, side_effect=Gatherer.whole) as gather:
+            draws = [torch.randn_like(p), torch.randn_like(p), torch.empty_like(p).uniform_()]
+            results = [g - g.mean(-1, keepdim=True), g * last, plain_like(p) * g, g / g.norm(dim=-1)[:, None], *draws]
+            plain_like(p).mul_(g)
+        assert all(call.args[1].numel() < p.numel() for call in gather.call_args_list)
+        assert {each.placements for each in (*results, g.cumsum(0))} == {p.placements}
+        assert len(torch.cat([each.full_tensor() for each in draws]).unique()) == 3 * p.numel()
+    assert model[2].weight.T.placements == (Replicate(), Shard(0))
+    assert torch.equal(model[2].weight.grad.T.to_local(), model[2].weight.grad.to_local().T)
+    return draws[0].to_local().tolist()
+
+
+def test_what_an_optimizer_computes_stays_sharded_and_replicas_draw_alike(four_ranks):
+    draws = four_ranks(stay_sharded)
+    assert draws[:2] == draws[2:]
 
 
 def use_in_hooks_and_under_torch_compile(mesh):

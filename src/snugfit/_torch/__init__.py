@@ -64,6 +64,10 @@ def is_collective(op: OpOverload) -> bool:
     return op.namespace in ("c10d", "_c10d_functional")
 
 
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
 def expression(number: Any) -> Any:
     """The sympy expression of a symbolic int, float or bool."""
     return number.node.expr

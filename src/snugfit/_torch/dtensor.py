@@ -1,6 +1,8 @@
 """The private torch APIs behind a subclass of DTensor, each with the reason. Checked on torch 2.11 to 2.14."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -91,6 +93,22 @@ def put_memory_behind(wrapper: Tensor, values: Tensor) -> None:
     """Give a wrapper the storage of a plain tensor that has its strides."""
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         wrapper.set_(values.untyped_storage(), values.storage_offset(), values.shape, values.stride())
+
+
+def is_computing_gradients() -> bool:
+    """Whether backward is in an op's derivative. A weight's hooks, which may run an optimizer, are not."""
+    node = torch._C._current_autograd_node()
+    return node is not None and not isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
+def hook_first(tensor: Tensor, hook: Callable[..., Any], *args: Any) -> None:
+    """Once only, and ahead of the user's hooks. Autograd reads their dict in the order of insertion."""
+    earlier = dict(tensor._backward_hooks or {})
+    if not any(getattr(each, "func", None) is hook for each in earlier.values()):
+        tensor.register_hook(torch.utils.hooks.unserializable_hook(functools.partial(hook, *args)))
+        hooks: Any = tensor._backward_hooks
+        for key in earlier:
+            hooks[key] = hooks.pop(key)
 
 
 def is_composite(op: Any) -> bool:

@@ -38,6 +38,16 @@ def tensors_in(values: Sequence[Any]) -> Iterator[Any]:
             yield from tensors_in(value)
 
 
+def numbers_in(values: Sequence[Any]) -> list[complex]:
+    flat = (each for value in values for each in (value if isinstance(value, list) else [value]))
+    return [each for each in flat if type(each) in (int, float, complex)]
+
+
+def named(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Options:
+    """Those that were given."""
+    return {formal.name: value for formal, value in zip(_torch.schema(op).arguments, args, strict=False)} | kwargs
+
+
 def mapped(function: Callable[[Any], Any], args: Sequence[Any], kwargs: Options) -> tuple[list[Any], Options]:
     def apply(value: Any) -> Any:
         if isinstance(value, list):

@@ -22,6 +22,8 @@ class Kind(enum.Enum):
     POINTWISE = enum.auto()
     FOREACH = enum.auto()  # pointwise, on the first entries of its lists, then on the second, and so on
     REDUCTION = enum.auto()
+    ALONG_DIMS = enum.auto()  # a reduction that may leave some dims
+    DRAW = enum.auto()  # of a random number for each entry
     VIEW = enum.auto()
     FACTORY = enum.auto()  # such as `new_zeros`, which reads no values
     UNSCALING = enum.auto()  # that of `GradScaler`
@@ -44,6 +46,14 @@ REDUCTIONS = {
     aten.all.default: Reduction(1, torch.all),
 }
 NORMS = (aten.linalg_vector_norm.default, aten._foreach_norm.Scalar)
+ALONG_DIMS: dict[_torch.OpOverload, Callable[..., Tensor]] = {
+    aten.sum.default: torch.sum,
+    aten.sum.dim_IntList: torch.sum,
+    aten.mean.dim: torch.sum,
+    aten.amax.default: torch.amax,
+    aten.amin.default: torch.amin,
+    aten.linalg_vector_norm.default: torch.linalg.vector_norm,
+}
 
 
 @functools.cache
@@ -51,8 +61,12 @@ def kind_of(op: _torch.OpOverload) -> Kind:
     name = _torch.schema(op).name.partition("::")[2].removesuffix("_")
     if op in REDUCTIONS or op in NORMS:
         return Kind.REDUCTION
-    if op.namespace != "aten" or op is aten.equal.default or is_random(op) or torch.Tag.inplace_view in op.tags:
+    if op in ALONG_DIMS:
+        return Kind.ALONG_DIMS
+    if op.namespace != "aten" or op is aten.equal.default or torch.Tag.inplace_view in op.tags:
         return Kind.OTHER
+    if _torch.is_random(op):
+        return Kind.DRAW if name.endswith("_like") or _torch.schema(op).name.endswith("_") else Kind.OTHER
     if name == "_amp_foreach_non_finite_check_and_unscale":
         return Kind.UNSCALING
     if name in _FUSED_OPTIMIZERS or (name.startswith("_foreach_") and _is_pointwise(name.removeprefix("_foreach_"))):
@@ -62,8 +76,11 @@ def kind_of(op: _torch.OpOverload) -> Kind:
     return Kind.VIEW if op.is_view else Kind.FACTORY if name.startswith("new_") else Kind.OTHER
 
 
-def is_random(op: _torch.OpOverload) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
+@functools.cache
+def reads_values(op: _torch.OpOverload) -> bool:
+    """As autograd sees it, which gives the result of any other op no history."""
+    name = _torch.schema(op).name
+    return not (op is aten.detach.default or name.endswith("_like") or kind_of(op) is Kind.FACTORY)
 
 
 def _is_pointwise(name: str) -> bool:

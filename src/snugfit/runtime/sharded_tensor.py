@@ -2,11 +2,15 @@
 
 DTensor's own ops leave `grad.norm()` as one rank's term, drop a write to `weight[0]`, and refuse plain operands. Here
 a pointwise op runs on the shards, a reduction combines the ranks' results at once, and any other op runs on gathered
-tensors, after which each rank keeps its part of those that were written to. A plain operand is a whole tensor.
+tensors, after which each rank keeps its part of those that were written to or have a weight's shape.
+
+Under autograd, as in `(output - weight[labels]).square().mean()`, a plain tensor may be a rank's own. So whatever is
+computed from one stays plain, in forward and in backward, and a plain gradient that reaches a weight is averaged.
 """
 
 import functools
-import zlib
+import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,13 +22,28 @@ from snugfit import _torch
 from snugfit._torch import OpOverload, dtensor, local_shard
 from snugfit._torch.lazy import before_borrowing, hollow
 from snugfit.errors import RankMismatchError
+from snugfit.generators import default_generator
 from snugfit.graph.spec import dense_strides
-from snugfit.runtime.op_arguments import Options, mapped, returned, tensors_in, written_arguments, written_tensors
-from snugfit.runtime.op_kinds import NORMS, REDUCTIONS, Kind, Reduction, aten, is_random, kind_of
+from snugfit.runtime import agreement
+from snugfit.runtime.contact import KNOWN_TO_ALL
+from snugfit.runtime.op_arguments import (
+    Options,
+    mapped,
+    named,
+    numbers_in,
+    returned,
+    tensors_in,
+    written_arguments,
+    written_tensors,
+)
+from snugfit.runtime.op_kinds import ALONG_DIMS, NORMS, REDUCTIONS, Kind, Reduction, aten, kind_of, reads_values
 from snugfit.runtime.places import Place
-from snugfit.runtime.ranks import Occasion, Ranks
+from snugfit.runtime.ranks import Ranks
 from snugfit.runtime.whole_weights import Gatherer
 from snugfit.search.sharding.pins import placements_of
+
+_WEIGHTS = weakref.WeakSet[torch.UntypedStorage]()  # the memory of their shards, which `.data` and views share
+_IS_TOTAL = "_is_total"  # an attribute of a reduction's result, until its gradient has a hook
 
 
 class _LikePlain:
@@ -36,6 +55,14 @@ class _LikePlain:
     @torch.compiler.disable
     def __torch_dispatch__(cls, op: OpOverload, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _dispatch(op, args, kwargs or {})
+
+    def full_tensor(self: Any, *, grad_placements: Any = None) -> Tensor:
+        if grad_placements or torch.compiler.is_compiling():
+            given = _AsDTensor.apply(self) if isinstance(self, ShardedView) else self
+            return DTensor.full_tensor(given, grad_placements=grad_placements)
+        if torch.is_grad_enabled():
+            _average_gradient(self)
+        return _Whole.apply(self)  # type: ignore[no-any-return]
 
     def tolist(self: Any) -> Any:
         return whole(self).tolist()
@@ -75,16 +102,18 @@ class ShardedTensor(_LikePlain, DTensor):  # type: ignore[misc]
     def data(self, value: Tensor) -> None:
         if value.ndim != self.ndim and not dtensor.is_replicated(self):
             raise ValueError(f"a sharded weight of {self.ndim} dims cannot take data of shape {tuple(value.shape)}")
-        laid = _laid_like(self, value)
+        laid = _laid_like(self, value, _is_weight(self))
         Tensor.data.__set__(self, laid)  # type: ignore[attr-defined]
         _torch.take_over_shard(self, laid)
+        if isinstance(self, torch.nn.Parameter):
+            note_weight(self)
 
     @property  # type: ignore[override]
     def grad(self) -> Tensor | None:
         found = Tensor.grad.__get__(self)  # type: ignore[union-attr]
         if found is None or (type(found) is ShardedTensor and dtensor.lie_alike(self, found)):
             return found  # type: ignore[no-any-return]
-        # Autograd has stored that of a term computed outside the step, such as a penalty.
+        # Autograd has stored what a hook returned, or a gradient that lies in another way.
         self.grad = found if dtensor.lie_alike(self, found) else lay(found, Place.of(self))
         return self.grad
 
@@ -124,11 +153,40 @@ class ShardedView(_LikePlain, Tensor):  # type: ignore[misc]
     viewed: ShardedTensor
     taken_from: Callable[[Tensor], Tensor]
 
-    def full_tensor(self) -> Tensor:
-        return whole(self)
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("to_local", "redistribute", "placements", "device_mesh"):
+            raise AttributeError(f"a view of a sharded tensor has no attribute {name!r}")
+        try:
+            return getattr(self.viewed if name == "device_mesh" else _AsDTensor.apply(self), name)
+        except RuntimeError as error:
+            raise AttributeError(
+                f"no placement expresses this view, so it has no {name}. Take it of .to_local()"
+            ) from error
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"a view of shape {tuple(self.shape)} of a sharded tensor, whose values .full_tensor() gathers"
+
+
+class _Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx: Any, tensor: Tensor) -> Tensor:
+        return whole(tensor).detach()
+
+    @staticmethod
+    def backward(_ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+class _AsDTensor(torch.autograd.Function):
+    """A view as DTensor's own rules take it."""
+
+    @staticmethod
+    def forward(_ctx: Any, view: ShardedView) -> Tensor:
+        return view.taken_from(dtensor.rewrapped(DTensor, local_shard(view.viewed), view.viewed)).detach()
+
+    @staticmethod
+    def backward(_ctx: Any, gradient: Tensor) -> Tensor:
+        return whole(gradient)
 
 
 def _lend_memory(target: Tensor, source: Tensor) -> None:
@@ -150,6 +208,11 @@ def lay(tensor: Tensor, place: Place) -> ShardedTensor:
     return wrap(place.own_part(whole(tensor).detach()), place, tensor.shape)
 
 
+def note_weight(weight: Tensor) -> None:
+    """Of different values that ranks write to it, rank 0's win."""
+    _WEIGHTS.add(local_shard(weight).untyped_storage())
+
+
 @torch.no_grad()
 def whole(tensor: Tensor) -> Tensor:
     """The plain tensor. For one that is not replicated, all ranks must call it."""
@@ -160,7 +223,11 @@ def whole(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, ShardedTensor):
         return tensor.full_tensor()
     with Ranks.of(tensor.device_mesh).contact.in_step():
-        return Gatherer([tensor], _meet(tensor, "gathering", tensor.shape)).whole(tensor)
+        return _gatherer(tensor).whole(tensor)
+
+
+def _gatherer(tensor: DTensor) -> Gatherer:
+    return Gatherer([tensor], agreement.meet(tensor.device_mesh, "gathering", tensor))
 
 
 def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
@@ -172,7 +239,55 @@ def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
         if op.is_view and not args[0].is_inference():  # whose view shares its version counter, so must have one
             with torch.inference_mode(False), torch.no_grad():
                 return _dispatch(op, args, kwargs)
+    is_recorded = torch.is_grad_enabled() and any(each.requires_grad for each in _operands(args, kwargs))
+    if is_recorded and reads_values(op):
+        for operand in _operands(args, kwargs):
+            _average_gradient(operand)
+        return _under_autograd(op, args, kwargs, is_forward=True)
+    if is_recorded and op is aten.ones_like.default and args[0].numel() == 1 and not args[0].is_leaf:
+        return op(whole(args[0]), **kwargs)  # the gradient with which backward starts
+    if dtensor.is_computing_gradients():
+        return _under_autograd(op, args, kwargs, is_forward=False)
     return _BY_KIND[kind_of(op)](op, args, kwargs)
+
+
+def _under_autograd(op: OpOverload, args: Sequence[Any], kwargs: Options, is_forward: bool) -> Any:
+    """Nothing that may differ between ranks enters a split tensor, or in backward any tensor that is not plain."""
+    kind, operands, numbers = kind_of(op), _operands(args, kwargs), numbers_in((*args, *kwargs.values()))
+    unsplit = [each for each in operands if not _is_split(each)]
+    targets = [each for each in written_tensors(op, args, kwargs) if not _is_plain(each) and not _is_weight(each)]
+    if targets:
+        if is_forward and all(each.requires_grad and not _is_split(each) for each in targets):
+            return _on_wholes(op, args, kwargs, is_own=True)
+        if (unsplit or numbers) and not _are_same(targets[0], unsplit, numbers):
+            raise _differing_write(targets[0])
+    elif not written_arguments(op):
+        if not reads_values(op) and op is not aten.detach.default:  # such as zeros, to scatter a gradient into
+            return op(torch.empty(args[0].shape, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
+        if any(map(_is_plain, operands)):
+            return _on_wholes(op, args, kwargs, is_own=True)
+        split = next(filter(_is_split, operands), None)
+        is_mixed = split is not None and kind in (Kind.POINTWISE, Kind.FOREACH) and (unsplit or numbers)
+        if is_mixed and ((is_forward and unsplit) or not _are_same(split, unsplit, numbers)):
+            return _on_wholes(op, args, kwargs, is_own=True)
+    return _BY_KIND[kind](op, args, kwargs)
+
+
+def _average_gradient(tensor: Tensor) -> None:
+    """At a weight, or already at a sum of its entries, from which backward can then go on in shards."""
+    if (
+        isinstance(tensor, ShardedTensor)
+        and tensor.requires_grad
+        and (vars(tensor).pop(_IS_TOTAL, False) or tensor.is_leaf)
+    ):
+        dtensor.hook_first(tensor, _averaged, Place.of(tensor))
+
+
+def _averaged(place: Place, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None or type(gradient) is ShardedTensor or (isinstance(gradient, DTensor) and _is_split(gradient)):
+        return None
+    with Ranks.of(place.mesh).contact.in_step():
+        return lay(agreement.mean_over_ranks(place.mesh, whole(gradient).detach().to_dense()), place)
 
 
 def _traced(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
@@ -188,16 +303,41 @@ def _traced(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
 
 
 def _pointwise(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
-    written = list(written_tensors(op, args, kwargs))
-    target = written[0] if written else None
-    like = _common_layout(list(tensors_in((*args, *kwargs.values()))), target)
-    if like is None and isinstance(target, ShardedTensor) and target.ndim:
-        args, kwargs = mapped(lambda each: _cut_for(target, each), args, kwargs)
-        like = _common_layout(list(tensors_in((*args, *kwargs.values()))), target)
-    if like is None:
-        return _on_wholes(op, args, kwargs)
+    operands, target = _operands(args, kwargs), next(written_tensors(op, args, kwargs), None)
+    if (like := _common_layout(operands, target)) is None:
+        return _broadcasting(op, args, kwargs, target)
     result = _on_shards(op, args, kwargs)
-    return returned(op, args, kwargs) if written else _results_like(like, result)
+    return _results_like(like, result) if target is None else returned(op, args, kwargs)
+
+
+def _broadcasting(op: OpOverload, args: Sequence[Any], kwargs: Options, target: Tensor | None) -> Any:
+    """A pointwise op whose operands lie in different ways. Each is cut to the shard of one of the result's shape."""
+    operands = _operands(args, kwargs)
+    shape = torch.broadcast_shapes(*(each.shape for each in operands))
+    plain = [each for each in operands if _is_plain(each) and each.ndim]
+    split = [each for each in operands if _is_split(each)]
+    like = next((each for each in split if type(each) is ShardedTensor and each.shape == shape), None)
+    if target is not None and _is_plain(target) and target.shape == shape and like is not None and len(split) == 1:
+        return _piece_by_piece(op, args, kwargs, like)
+    like = like if target is None else target
+    if type(like) is not ShardedTensor or like.shape != shape or not (like.ndim and like.is_contiguous()):
+        return _on_wholes(op, args, kwargs)
+    place = Place.of(like)
+    if plain and (target is None or None in place.dims) and not _are_same(like, plain):
+        return _on_wholes(op, args, kwargs)
+    entries = place.own_entries(shape)
+    cut = mapped(lambda each: local_shard(each) if dtensor.lie_alike(like, each) else _cut(each, entries), args, kwargs)
+    result = op(*cut[0], **cut[1])
+    return _results_like(like, result) if target is None else returned(op, args, kwargs)
+
+
+def _piece_by_piece(op: OpOverload, args: Sequence[Any], kwargs: Options, split: ShardedTensor) -> Any:
+    """A pointwise write to a plain tensor, for which the one split operand is never whole."""
+    with Ranks.of(split.device_mesh).contact.in_step():
+        for entries, piece in _gatherer(split).pieces(split):
+            cut = mapped(lambda each: piece.to(split.device) if each is split else _cut(each, entries), args, kwargs)  # noqa: B023
+            op(*cut[0], **cut[1])
+    return returned(op, args, kwargs)
 
 
 def _foreach(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
@@ -223,7 +363,7 @@ def _reduction(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
     sharded = [each for each in tensors if _is_split(each)]
     is_flag = op in (aten.any.default, aten.all.default)
     if len(args) > 2 or order <= 0 or not sharded or not (is_flag or sharded[0].is_floating_point()):
-        return _on_wholes(op, args, kwargs)
+        return (_along_dims if op in ALONG_DIMS else _on_wholes)(op, args, kwargs)
     if not all(type(each) is ShardedTensor and each.device_mesh == sharded[0].device_mesh for each in tensors):
         if isinstance(args[0], list):
             return [torch.linalg.vector_norm(each, order, **kwargs) for each in tensors]
@@ -238,9 +378,61 @@ def _reduction(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
     else:
         parts = list(tensors_in([op(shards if isinstance(args[0], list) else shards[0], *args[1:], **kwargs)]))
         dtypes = [part.dtype for part in parts]
-    totals = combine(_of_all_ranks(torch.stack(parts), sharded[0], op), 0)
+    totals = combine(
+        agreement.of_all_ranks(sharded[0].device_mesh, f"{op} of {sharded[0].shape}", torch.stack(parts)), 0
+    )
     results = [_replicated(total.to(dtype), sharded[0]) for total, dtype in zip(totals, dtypes, strict=True)]
+    for result, source in zip(results, tensors, strict=True):
+        if source.requires_grad and torch.is_grad_enabled() and _is_split(source):
+            vars(result)[_IS_TOTAL] = True
     return results if isinstance(args[0], list) else results[0]
+
+
+def _along_dims(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
+    """Each shard is reduced to one entry along the dims. Those form a small split tensor, which is reduced again."""
+    source, given = args[0], named(op, args, kwargs)
+    order, is_mean = given.get("ord", 2), op is aten.mean.dim
+    if type(source) is not ShardedTensor or not _is_split(source) or order <= 0 or source.is_complex():
+        return _on_wholes(op, args, kwargs)
+    form = op(torch.empty(source.shape, dtype=source.dtype, device="meta"), *args[1:], **kwargs)
+    dims = [dim % source.ndim for dim in given.get("dim") or range(source.ndim)]
+    place, local, reduce = Place.of(source), local_shard(source), ALONG_DIMS[op]
+    pieces = [
+        math.prod(n for n, at in zip(place.mesh.shape, place.dims, strict=True) if at == dim)
+        for dim in range(source.ndim)
+    ]
+    shape = [pieces[dim] if dim in dims else size for dim, size in enumerate(source.shape)]
+    if reduce in (torch.amax, torch.amin):
+        last = place.entries(source.shape, [size - 1 for size in place.mesh.shape])
+        if any(last[dim].start >= last[dim].stop for dim in dims):  # an empty shard has no extreme
+            return _on_wholes(op, args, kwargs)
+    else:  # in half precision, a shard's sum may overflow
+        dtype = torch.promote_types(form.dtype, torch.float32) if form.is_floating_point() else form.dtype
+        reduce = functools.partial(reduce, dtype=dtype, **({"ord": order} if op in NORMS else {}))
+    if not local.numel():
+        local = local.new_zeros([1 if dim in dims else size for dim, size in enumerate(local.shape)])
+    total = reduce(whole(wrap(reduce(local, dim=dims, keepdim=True).contiguous(), place, shape)), dim=dims)
+    total = total / math.prod(source.shape[dim] for dim in dims) if is_mean else total
+    return _replicated(total.to(form.dtype).view(form.shape), source)
+
+
+def _draw(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
+    """Shards differ and replicas agree, however the ranks were seeded. A weight is initialised as a plain one is."""
+    like, given = args[0], kwargs.get("generator")
+    is_init = bool(written_arguments(op)) and _is_weight(like)
+    is_simple = len(_operands(args, kwargs)) == 1 and (kwargs.get("device") or like.device) == like.device
+    if type(like) is not ShardedTensor or not _is_split(like) or not is_simple or is_init:
+        return _on_wholes(op, args, kwargs)
+    seed = torch.randint(1 << 62, (), generator=given, device=given.device if given else "cpu")
+    first = [each.start for each in Place.of(like).own_entries(like.shape)]
+    generator = given or default_generator(like.device)
+    state = generator.get_state()
+    try:
+        generator.manual_seed(hash((int(agreement.from_rank_0(like.device_mesh, seed)), *first)))
+        result = _on_shards(op, args, kwargs)
+    finally:
+        generator.set_state(state)
+    return like if written_arguments(op) else _results_like(like, result)
 
 
 def _view(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
@@ -267,11 +459,13 @@ def _view(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
 
 
 def _factory(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
-    """One of the same shape is sharded alike, as an optimizer's state must be."""
+    """One of the same shape lies alike, as an optimizer's state must. Any other is plain, and a rank's own."""
     source, shape, *rest = args
     like = source.viewed if isinstance(source, ShardedView) else source
     local = local_shard(like).new_empty(0, dtype=source.dtype)
-    if tuple(shape) != like.shape or not _is_split(like):
+    if tuple(shape) != like.shape:
+        return op(local, shape, *rest, **kwargs)
+    if not _is_split(like):
         return _replicated(op(local, shape, *rest, **kwargs), like)
     op, rest = (aten.new_empty.default, []) if op is aten.new_empty_strided.default else (op, rest)
     return _results_like(like, op(local, local_shard(like).shape, *rest, **kwargs))
@@ -281,7 +475,7 @@ def _unscaling(op: OpOverload, args: Sequence[Any], kwargs: Options) -> None:
     gradients, found_inf, _ = args
     _on_shards(op, args, kwargs)
     if sharded := list(filter(_is_split, gradients)):
-        found_inf.copy_(_of_all_ranks(found_inf, sharded[0], op).amax(0))
+        found_inf.copy_(agreement.of_all_ranks(sharded[0].device_mesh, str(op), found_inf).amax(0))
 
 
 def _on_shards(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
@@ -289,10 +483,11 @@ def _on_shards(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
     return op(*args, **kwargs)
 
 
-def _on_wholes(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
-    operands = list(tensors_in((*args, *kwargs.values())))
+def _on_wholes(op: OpOverload, args: Sequence[Any], kwargs: Options, is_own: bool = False) -> Any:
+    """With `is_own`, each rank keeps the values that it computes, and new tensors are plain."""
+    operands = _operands(args, kwargs)
     ours: list[Any] = [each for each in operands if isinstance(each, _LikePlain)]
-    plain = [each for each in operands if not isinstance(each, _LikePlain | DTensor)]
+    plain = [each for each in operands if _is_plain(each) and each.ndim]
     if op is aten.is_same_size.default:
         return args[0].shape == args[1].shape
     if op is aten.is_pinned.default:
@@ -305,47 +500,48 @@ def _on_wholes(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
     def taken(tensor: Tensor) -> Tensor:
         return tensor.taken_from(wholes[id(tensor.viewed)]) if isinstance(tensor, ShardedView) else wholes[id(tensor)]
 
+    targets = [each for each in map(_owner, written_tensors(op, args, kwargs)) if isinstance(each, DTensor)]
+    replicated = [each for each in targets if None in Place.of(each).dims]
+    differ = bool(plain and replicated) and not is_own and not _are_same(replicated[0], plain)
+    if differ and not all(map(_is_weight, replicated)):
+        raise _differing_write(replicated[0])
     plain_args, plain_kwargs = mapped(taken, args, kwargs)
     result = op(*plain_args, **plain_kwargs)
-    _refuse_own_gradients(op, ours, plain, result)
-    may_differ = is_random(op) or any(each.ndim for each in plain)
-    for owner in map(_owner, written_tensors(op, args, kwargs)):
-        if isinstance(owner, DTensor):
-            values = _from_rank_0(wholes[id(owner)], owner) if may_differ else wholes[id(owner)]
-            local_shard(owner).copy_(values[tuple(Place.of(owner).own_entries(owner.shape))])
+    mesh, is_drawn = _owner(ours[0]).device_mesh, _torch.is_random(op) and not is_own
+    for target in targets:
+        values = agreement.from_rank_0(mesh, wholes[id(target)]) if differ or is_drawn else wholes[id(target)]
+        local_shard(target).copy_(values[tuple(Place.of(target).own_entries(target.shape))])
     if written_arguments(op) and all(each.alias_info for each in _torch.schema(op).returns):
         return returned(op, args, kwargs)
-    if any(each.ndim or each.requires_grad for each in plain):
+    if is_own:
         return result
-    like = _owner(ours[0])
-    return _torch.pytree.tree_map_only(
-        Tensor, lambda each: _replicated(_from_rank_0(each, like) if may_differ else each, like), result
+    is_differentiated = dtensor.is_computing_gradients() or (
+        torch.is_grad_enabled() and any(each.requires_grad for each in operands)
     )
+    split = [] if is_differentiated else [_owner(each) for each in ours if _is_split(each)]
+    places = {each.shape: Place.of(each) for each in reversed(split)}
+    fits = any(each.shape in places for each in tensors_in([result]))
+    if plain and not (split and _are_same(split[0], plain) and fits):
+        return result
+
+    def kept(tensor: Tensor) -> Tensor:
+        tensor = agreement.from_rank_0(mesh, tensor) if is_drawn else tensor
+        return lay(tensor, places[tensor.shape]) if tensor.shape in places else _replicated(tensor, _owner(ours[0]))
+
+    return _torch.pytree.tree_map_only(Tensor, kept, result)
 
 
 _BY_KIND = {
     Kind.POINTWISE: _pointwise,
     Kind.FOREACH: _foreach,
     Kind.REDUCTION: _reduction,
+    Kind.ALONG_DIMS: _along_dims,
+    Kind.DRAW: _draw,
     Kind.VIEW: _view,
     Kind.FACTORY: _factory,
     Kind.UNSCALING: _unscaling,
     Kind.OTHER: _on_wholes,
 }
-
-
-def _refuse_own_gradients(op: OpOverload, ours: list[Any], plain: list[Tensor], result: Any) -> None:
-    """A weight that meets a batch outside the step would get the gradient of this rank's rows alone."""
-    trained = [each for each in ours if each.requires_grad] if torch.is_grad_enabled() else []
-    results = [each for each in tensors_in([result]) if each.is_floating_point()]
-    if not (trained and results) or op is aten.index.Tensor:
-        return
-    is_entry_by_entry = kind_of(op) in (Kind.POINTWISE, Kind.FOREACH) or results[0].ndim == 0
-    if any(each.ndim and not (is_entry_by_entry and each.shape == trained[0].shape) for each in plain):
-        raise RuntimeError(
-            f"{op} got mixed torch.Tensor and DTensor with gradients on, as when the model itself is called after it "
-            "was sharded. Call the compiled module, or use gathered() or torch.no_grad()"
-        )
 
 
 def _common_layout(operands: list[Tensor], written: Tensor | None) -> Any:
@@ -356,55 +552,46 @@ def _common_layout(operands: list[Tensor], written: Tensor | None) -> Any:
     for each in operands:
         if not dtensor.lie_alike(like, each):
             is_scalar = each.ndim == 0 and not _is_split(each)
-            if not is_scalar or (each.requires_grad and not isinstance(each, DTensor)):
+            if not is_scalar:
                 return None
     # A replicated view has strides of its own, which the result need not share.
     return like if like.is_contiguous() and type(like) is ShardedTensor else None
 
 
-def _cut_for(target: ShardedTensor, operand: Tensor) -> Tensor:
-    """The operand's entries for this rank's shard of the tensor that is written to."""
-    if operand.ndim == 0 or dtensor.lie_alike(target, operand):
-        return whole(operand) if operand.ndim == 0 else operand
-    return _laid_like(target, operand.expand(target.shape) if operand.shape != target.shape else operand)
+def _cut(operand: Tensor, entries: list[slice]) -> Tensor:
+    """What some entries of a pointwise op's result are computed from."""
+    pairs = zip(operand.shape, entries[len(entries) - operand.ndim :], strict=True)
+    return whole(operand)[tuple(slice(min(each.stop - each.start, 1)) if size == 1 else each for size, each in pairs)]
 
 
-def _laid_like(like: ShardedTensor, value: Tensor) -> ShardedTensor:
-    """Replicas must stay equal, so of a plain tensor they all take rank 0's."""
+def _laid_like(like: ShardedTensor, value: Tensor, is_weight: bool = False) -> ShardedTensor:
     if dtensor.lie_alike(like, value) and local_shard(value).is_contiguous() and not value.storage_offset():
         return value if type(value) is ShardedTensor else dtensor.rewrapped(ShardedTensor, local_shard(value), value)
     place = Place.of(like)
-    is_plain = not isinstance(value, _LikePlain | DTensor)
-    return lay(_from_rank_0(value.detach(), like) if is_plain and None in place.dims else value, place)
+    if _is_plain(value) and None in place.dims and not _are_same(like, [value]):
+        if not is_weight:
+            raise _differing_write(like)
+        value = agreement.from_rank_0(place.mesh, value.detach())
+    return lay(value, place)
+
+
+def _are_same(like: Any, unsplit: Sequence[Tensor], numbers: Sequence[complex] = ()) -> bool:
+    return agreement.are_same(_owner(like).device_mesh, map(local_shard, unsplit), numbers)
+
+
+def _differing_write(target: Tensor) -> RankMismatchError:
+    error = RankMismatchError(
+        f"the ranks write different values to a tensor of shape {tuple(target.shape)} that they share, as they do all "
+        "that is made from a weight. Keep a rank's own values in a plain tensor, such as one from torch.zeros"
+    )
+    setattr(error, KNOWN_TO_ALL, True)
+    return error
 
 
 def _counted_once(tensor: Any, neutral: float) -> Tensor:
     """The shard, or for an empty one and for all replicas but the first, something that changes no result."""
     local = local_shard(tensor)
     return local if local.numel() and Place.of(tensor).is_first_replica() else local.new_full((1,), neutral)
-
-
-def _of_all_ranks(values: Tensor, like: Any, op: OpOverload) -> Tensor:
-    ranks = _meet(like, str(op), (like.shape, len(values.flatten())))
-    return ranks.stacked(values.reshape(1, -1).to(ranks.device)).view(-1, *values.shape).to(values.device)
-
-
-def _from_rank_0(tensor: Tensor, like: Any) -> Tensor:
-    ranks = _meet(like, "writing", tensor.shape)
-    room = torch.empty(tensor.shape, dtype=tensor.dtype, device=ranks.device) if ranks.rank else tensor
-    return ranks.broadcast(room.to(ranks.device)).to(tensor.device)
-
-
-def _meet(tensor: DTensor, purpose: str, sizes: object) -> Ranks:
-    """Before any message, so that a rank that does this alone gets an error in place of a hang."""
-    ranks = Ranks.of(tensor.device_mesh)
-    digests = ranks.exchange([zlib.crc32(f"{purpose}{sizes}{tensor.dtype}".encode())], Occasion.USING_A_SHARDED_TENSOR)
-    if digests.count(digests[0]) < len(digests):
-        raise RankMismatchError(
-            f"the ranks use different sharded tensors: rank {ranks.rank} is at {purpose} for one of shape "
-            f"{tuple(tensor.shape)}. All must go through them in the same order"
-        )
-    return ranks
 
 
 def _replicated(tensor: Tensor, like: Any) -> ShardedTensor:
@@ -416,6 +603,18 @@ def _results_like(like: Any, result: Any) -> Any:
     if isinstance(result, Tensor):
         return dtensor.rewrapped(ShardedTensor, result.contiguous(), like)
     return tuple(_results_like(like, each) for each in result)
+
+
+def _operands(args: Sequence[Any], kwargs: Options) -> list[Any]:
+    return list(tensors_in((*args, *kwargs.values())))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return not isinstance(tensor, _LikePlain | DTensor)
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return local_shard(_owner(tensor)).untyped_storage() in _WEIGHTS
 
 
 def _is_split(tensor: Tensor) -> bool:

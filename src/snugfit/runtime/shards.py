@@ -13,7 +13,7 @@ from snugfit.escaping import printable
 from snugfit.runtime import matrix_optimizers, replicas, successors
 from snugfit.runtime.places import Place
 from snugfit.runtime.ranks import Ranks
-from snugfit.runtime.sharded_tensor import lay, wrap
+from snugfit.runtime.sharded_tensor import lay, note_weight, wrap
 from snugfit.search.sharding.pins import WeightDims, dims_of
 
 
@@ -65,11 +65,13 @@ def distribute(model: nn.Module, ranks: Ranks, mesh: DeviceMesh, weights: Mappin
     for parameter in moved:
         for tensor in (parameter,) if parameter.grad is None else (parameter, parameter.grad):
             _torch.take_over_shard(tensor, lay(tensor, places[id(parameter)]))
+        note_weight(parameter)
     if len(olds) == len(places):
         model.register_load_state_dict_pre_hook(_load_own_parts)
     try:
         for old, local in _local_values(olds, places, ranks):
             new = nn.Parameter(wrap(local, places[id(old)], old.shape), old.requires_grad)
+            note_weight(new)
             if ranks.from_rank_0(old.grad is not None):
                 gradient = torch.zeros(old.shape, dtype=old.dtype, device=old.device) if old.grad is None else old.grad
                 new.grad = lay(ranks.broadcast(gradient), places[id(old)])

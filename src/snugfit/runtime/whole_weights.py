@@ -143,6 +143,12 @@ class Gatherer:
 
     def fill(self, whole: Tensor | None, weight: DTensor) -> None:
         """A rank that gives no tensor only contributes its piece."""
+        for entries, piece in self.pieces(weight):
+            if whole is not None:
+                whole[tuple(entries)] = piece
+
+    def pieces(self, weight: DTensor) -> Iterator[tuple[list[slice], Tensor]]:
+        """Each with the entries that it holds. It lasts until the next one is asked for."""
         place, shape = Place.of(weight), weight.device_mesh.shape
         for coordinate in np.ndindex(*(1 if dim is None else n for dim, n in zip(place.dims, shape, strict=True))):
             entries, source = place.entries(weight.shape, coordinate), int(np.ravel_multi_index(coordinate, shape))
@@ -151,9 +157,7 @@ class Gatherer:
                 continue
             free = self._buffer[: math.prod(sizes) * weight.itemsize].view(weight.dtype).view(sizes)
             own = _torch.local_shard(weight).detach()
-            piece = self.ranks.broadcast(own.to(free.device) if source == self.ranks.rank else free, source)
-            if whole is not None:
-                whole[tuple(entries)] = piece
+            yield entries, self.ranks.broadcast(own.to(free.device) if source == self.ranks.rank else free, source)
 
 
 def _backed_by_a_file(weights: Sequence[Tensor], folder: str | os.PathLike[str] | None) -> list[Tensor]:
