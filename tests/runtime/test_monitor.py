@@ -24,6 +24,8 @@ from torch.distributed.tensor import Replicate
 import snugfit
 from snugfit._torch import distributed
 from snugfit.runtime import collectives, diagnosis, monitor, ranks, transport
+from snugfit.runtime.places import Place
+from snugfit.runtime.sharded_tensor import lay
 from tests.support import forcing, models, oracle
 
 TICK = 0.04
@@ -151,10 +153,13 @@ def dawdle(job):
     """For longer than a silent rank is borne with, and than the group's default timeout is made to be."""
     seconds = 1.5 * diagnosis.PATIENCE * TICK
     job.step._dispatcher.ranks._default_timeout = timeout = datetime.timedelta(seconds=seconds / 2)
+    group = dist.new_group()
     dist.group.WORLD.set_timeout(timeout)
     if job.rank == 0:
+        work = dist.all_reduce(torch.ones(1), group=group, async_op=True)  # begun, and not waited for
         ctypes.PyDLL(None).usleep(int(seconds * 1e6))  # which holds the GIL, as a library that saves may
     job.train_like_eager()
+    dist.all_reduce(torch.ones(1), group=group) if job.rank else work.wait()
     return job.notices()
 
 
@@ -199,18 +204,19 @@ def test_a_rank_that_is_gone_is_named_in_an_error(size, rank, how, when):
         assert f"lost contact with rank {rank}, which has {'exited' if how == 'exit' else 'died, is frozen'}" in outcome
 
 
-def go_on_to_a_barrier(job):
+def go_on_to_a_collective(job, is_async):
     if job.rank == 0:
-        job.train()
+        job.train() if is_async else lay(job.x, Place(job.mesh, (0,))).full_tensor()
     with pytest.raises(RuntimeError):
-        dist.barrier()
+        dist.all_reduce(torch.ones(1), async_op=True).wait() if is_async else dist.barrier()
     return "woken"
 
 
-def test_a_rank_that_waits_in_a_collective_of_its_own_is_an_error():
-    waiting, other = outcomes(go_on_to_a_barrier)
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_rank_that_waits_in_a_collective_of_its_own_is_an_error(is_async):
+    waiting, other = outcomes(go_on_to_a_collective, is_async)
     assert waiting.startswith("RankMismatchError: rank 0 waits for rank 1")
-    assert f"in torch.distributed.barrier at {__file__}" in waiting
+    assert f"{'an asynchronous collective' if is_async else 'in torch.distributed.barrier'} at {__file__}" in waiting
     assert other == "woken"
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import socket
 import struct
 from datetime import timedelta
@@ -40,8 +41,22 @@ def timeout(group: Any, device: torch.device) -> timedelta | None:
         return None
 
 
+@functools.cache
+def show_waits() -> None:
+    """`Work.wait` is C++, so a thread in it would look as if it were busy in the caller's line."""
+    wait = distributed_c10d.Work.wait
+
+    @functools.wraps(wait)
+    def waiting(*args: Any, **kwargs: Any) -> bool:
+        return wait(*args, **kwargs)
+
+    distributed_c10d.Work.wait = waiting  # type: ignore[method-assign]
+
+
 def collective_at(innermost: FrameType) -> str:
     """The name of the collective that a thread is in, or nothing. Torch has no hook that tells."""
+    if innermost.f_globals is globals() and innermost.f_code.co_name == "waiting":
+        return (innermost.f_back and collective_at(innermost.f_back)) or "the wait for an asynchronous collective"
     frame: FrameType | None = innermost
     if innermost.f_globals is vars(distributed_c10d):
         return "" if innermost.f_code.co_name in _PICKLING else f"torch.distributed.{innermost.f_code.co_name}"

@@ -70,6 +70,7 @@ class Monitor:
         self._broken: Watched | None = None
         self._stopping, self._has_failed = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="snugfit-monitor", daemon=True)
+        distributed.show_waits()
         self._thread.start()
         atexit.register(self._stop)
 
