@@ -32,6 +32,7 @@ from typing import Any, Literal, cast
 import torch
 from torch import fx
 
+from snugfit import _torch
 from snugfit._torch import OpOverload, schema
 from snugfit.graph.spec import Spec
 
@@ -120,9 +121,7 @@ def is_pointwise(node: fx.Node) -> bool:
 
 
 def is_random(node: fx.Node) -> bool:
-    if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded not in node.target.tags:
-        return False
-    return bool(arguments(node).get("dropout_p", 1))
+    return _torch.is_random(node.target) and bool(arguments(node).get("dropout_p", 1))
 
 
 def has_effect(node: fx.Node) -> bool:

@@ -76,10 +76,6 @@ def written(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> l
     return list(find(Tensor, [given.get(name) for name in names]))
 
 
-def is_random(op: Any) -> bool:
-    return op in RANDOM_FILLS or torch.Tag.nondeterministic_seeded in op.tags
-
-
 @functools.cache
 def taking_generator(op: Any) -> Any:
     """The form of a random op that can be given a generator, or None."""

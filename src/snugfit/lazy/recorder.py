@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snugfit import _torch
 from snugfit._torch import OpOverload, TorchDispatchMode
 from snugfit._torch.lazy import expansion, plain_torch
 from snugfit.generators import default_generator
@@ -196,7 +197,7 @@ def _untangle(written: Sequence[Cell], cells: Sequence[Cell]) -> None:
 
 def _generator(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> torch.Generator | None:
     """The generator that a call draws from. An absent device has none, and nothing on it is ever built."""
-    if not ops.is_random(op) or is_absent(device):
+    if not (op is ops.trunc_normal_ or _torch.is_random(op)) or is_absent(device):
         return None
     generator: torch.Generator = next(find(torch.Generator, (args, kwargs)), None) or default_generator(device)
     if generator.device.type != device.type:
