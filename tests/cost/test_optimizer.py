@@ -195,6 +195,15 @@ def test_an_unusual_optimizer_is_sized_whether_it_is_made_or_live(make, steps):
     assert again.plan.peak_memory == pytest.approx(step.plan.peak_memory, rel=0.1)
 
 
+class Standardised(torch.optim.SGD):
+    """On a mesh, `std` and `dot` gather their operands."""
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.sub_(weight.grad / (weight.grad.std() + weight.flatten().dot(weight.grad.flatten()).abs()))
+
+
 def sharded(mesh):
     x, options = torch.randn(2, 192), {"mesh": mesh, "pin": {"*": Shard(0)}, **OPTIONS}
     model = Net()
@@ -210,6 +219,10 @@ def sharded(mesh):
     step = snugfit.compile(model, (x,), optimizer=Preconditioned, **options)
     assert step.plan.peak_by_kind["optimizer state"] == 4 * (256**2 + 128**2)
     assert_fits(step, lambda: [Preconditioned(model.parameters())], x, steps=2, least=0.4)
+
+    model = Net()
+    step = snugfit.compile(model, (x,), optimizer=Standardised, **options)
+    assert_fits(step, lambda: [Standardised(model.parameters())], x, steps=1, least=0.2)
 
 
 def test_on_a_mesh_only_the_state_that_is_sharded_is_counted_so(two_ranks):

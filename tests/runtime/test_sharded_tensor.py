@@ -274,8 +274,21 @@ def test_what_cannot_mean_the_same_is_an_error(two_ranks):
     two_ranks(use_on_one_rank)
 
 
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight, factor):
+        ctx.factor = factor.expand(weight.shape)
+        return (weight * factor).sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.factor, None
+
+
 def term_by_term(weight, own, count):
     """Losses in which a weight meets a rank's own tensors and numbers."""
+    yield Scaled.apply(weight, own[0]).square()
+    yield count * weight.t().norm() + weight.flatten().sum().square()
     yield (own[: weight.shape[-1]] - weight[torch.tensor([count % len(weight)])]).square().mean()
     yield (own.sum() * plain_like(weight) * weight).sum() + weight.norm()
     yield own.mean() * torch.exp(-weight.sum()) + count * weight.mean()
@@ -320,7 +333,7 @@ def stay_sharded(mesh):
         with mock.patch.object(Gatherer, "whole", autospec=True, side_effect=Gatherer.whole) as gather:
             draws = [torch.randn_like(p), torch.randn_like(p), torch.empty_like(p).uniform_()]
             results = [g - g.mean(-1, keepdim=True), g * last, plain_like(p) * g, g / g.norm(dim=-1)[:, None], *draws]
-            plain_like(p).mul_(g)
+            plain_like(p).mul_(g).div_(g.view(-1).norm())
         assert all(call.args[1].numel() < p.numel() for call in gather.call_args_list)
         assert {each.placements for each in (*results, g.cumsum(0))} == {p.placements}
         assert len(torch.cat([each.full_tensor() for each in draws]).unique()) == 3 * p.numel()

@@ -101,6 +101,11 @@ def is_computing_gradients() -> bool:
     return node is not None and not isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
 
+def is_in_autograd_function() -> bool:
+    """Whether this is the `forward` of one, which unlike `no_grad` also turns forward-mode gradients off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def hook_first(tensor: Tensor, hook: Callable[..., Any], *args: Any) -> None:
     """Once only, and ahead of the user's hooks. Autograd reads their dict in the order of insertion."""
     earlier = dict(tensor._backward_hooks or {})

@@ -49,7 +49,7 @@ def digest(tensors: Iterable[Tensor]) -> int:
 
 def running_digest(tensors: Collection[Tensor]) -> int:
     """For every call. Of a large tensor that torch has seen no change to, only one window is read, each in turn."""
-    large, small = [], []
+    large, small = list[Tensor](), list[Tensor]()
     for tensor in tensors:
         is_large = tensor.nbytes > _WINDOW and tensor.is_contiguous() and not tensor.is_inference()
         (large if is_large else small).append(tensor)

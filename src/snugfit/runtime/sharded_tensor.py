@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from snugfit import _torch
 from snugfit._torch import OpOverload, dtensor, local_shard
 from snugfit._torch.lazy import before_borrowing, hollow
+from snugfit.cost.op_kinds import ALONG_DIMS, NORMS, REDUCTIONS, Kind, Reduction, aten, kind_of, reads_values
 from snugfit.errors import RankMismatchError
 from snugfit.generators import default_generator
 from snugfit.graph.spec import dense_strides
@@ -36,7 +37,6 @@ from snugfit.runtime.op_arguments import (
     written_arguments,
     written_tensors,
 )
-from snugfit.runtime.op_kinds import ALONG_DIMS, NORMS, REDUCTIONS, Kind, Reduction, aten, kind_of, reads_values
 from snugfit.runtime.places import Place
 from snugfit.runtime.ranks import Ranks
 from snugfit.runtime.whole_weights import Gatherer
@@ -240,10 +240,11 @@ def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
             with torch.inference_mode(False), torch.no_grad():
                 return _dispatch(op, args, kwargs)
     is_recorded = torch.is_grad_enabled() and any(each.requires_grad for each in _operands(args, kwargs))
-    if is_recorded and reads_values(op):
+    is_in_function = dtensor.is_in_autograd_function()
+    if is_in_function or (is_recorded and reads_values(op)):
         for operand in _operands(args, kwargs):
             _average_gradient(operand)
-        return _under_autograd(op, args, kwargs, is_forward=True)
+        return _under_autograd(op, args, kwargs, is_forward=not is_in_function)
     if is_recorded and op is aten.ones_like.default and args[0].numel() == 1 and not args[0].is_leaf:
         return op(whole(args[0]), **kwargs)  # the gradient with which backward starts
     if dtensor.is_computing_gradients():
@@ -316,7 +317,7 @@ def _broadcasting(op: OpOverload, args: Sequence[Any], kwargs: Options, target: 
     shape = torch.broadcast_shapes(*(each.shape for each in operands))
     plain = [each for each in operands if _is_plain(each) and each.ndim]
     split = [each for each in operands if _is_split(each)]
-    like = next((each for each in split if type(each) is ShardedTensor and each.shape == shape), None)
+    like: Any = next((each for each in split if type(each) is ShardedTensor and each.shape == shape), None)
     if target is not None and _is_plain(target) and target.shape == shape and like is not None and len(split) == 1:
         return _piece_by_piece(op, args, kwargs, like)
     like = like if target is None else target
@@ -359,6 +360,8 @@ def _foreach(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
 
 
 def _reduction(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
+    if isinstance(args[0], ShardedView) and _is_rearranged(args[0]) and len(args) <= 2:
+        args = args[0].viewed, *args[1:]
     tensors, order = list(tensors_in(args[:1])), args[1] if len(args) > 1 else 2
     sharded = [each for each in tensors if _is_split(each)]
     is_flag = op in (aten.any.default, aten.all.default)
@@ -611,6 +614,13 @@ def _operands(args: Sequence[Any], kwargs: Options) -> list[Any]:
 
 def _is_plain(tensor: Tensor) -> bool:
     return not isinstance(tensor, _LikePlain | DTensor)
+
+
+def _is_rearranged(view: ShardedView) -> bool:
+    """Whether it has each entry once, as after `flatten` or `t`."""
+    order = sorted(range(view.ndim), key=view.stride, reverse=True)
+    form = torch.empty_strided(view.shape, view.stride(), device="meta").permute(order)
+    return view.dtype == view.viewed.dtype and view.numel() == view.viewed.numel() and form.is_contiguous()
 
 
 def _is_weight(tensor: Tensor) -> bool:

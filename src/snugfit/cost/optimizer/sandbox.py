@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from snugfit import _torch
 from snugfit._torch import optim
 from snugfit.cost import meter
+from snugfit.cost.op_kinds import Kind, kind_of
 from snugfit.factors.contractions import PRODUCTS
 from snugfit.graph.spec import Spec
 
@@ -164,12 +165,21 @@ class Sandbox:
         if (op.namespace != "aten" or "linalg" in op.__name__) and given and not _torch.is_collective(op):
             self._account_custom(op, args, kwargs, max(tensor.numel() for tensor in given))
         trace.has_updated |= any(isinstance(tensor, nn.Parameter) or self.owner(tensor) for tensor in written)
+        trace.gathers |= any(self._is_gathered(op, tensor, args) for tensor in given)
         trace.calls += 1
         for block in touched.values():
             trace.traffic[block.owner] += block.nbytes * (2 if written else 1)  # what changes is read and written
 
+    def _is_gathered(self, op: _torch.OpOverload, tensor: Tensor, args: Any) -> bool:
+        """On a mesh only some ops work on shards, and of those only a reduction of all entries works on a view."""
+        if not (owner := self.owner(tensor)):
+            return False
+        kind, shape = kind_of(op), self._shapes[owner]
+        is_total = kind is Kind.REDUCTION and len(args) <= 2 and tensor.numel() == shape.numel()
+        return kind is Kind.OTHER or not (tensor.shape == shape or is_total or kind is Kind.FACTORY)
+
     def _inherited(self, op: _torch.OpOverload, tensor: Tensor, args: Any, index: int) -> str | None:
-        """As with DTensors, a result is sharded like an operand of its shape, and else whole on each rank."""
+        """On a mesh a result is sharded like an operand of its shape, and else whole on each rank."""
         is_foreach = op.__name__.startswith("_foreach_")
         operands = _tensors([each[index] if is_foreach and isinstance(each, list) else each for each in args])
         owned = [(each, owner) for each in operands if (owner := self.owner(each))]
