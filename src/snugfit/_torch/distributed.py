@@ -56,7 +56,7 @@ def show_waits() -> None:
 def collective_at(innermost: FrameType) -> str:
     """The name of the collective that a thread is in, or nothing. Torch has no hook that tells."""
     if innermost.f_globals is globals() and innermost.f_code.co_name == "waiting":
-        return (innermost.f_back and collective_at(innermost.f_back)) or "the wait for an asynchronous collective"
+        return (innermost.f_back and collective_at(innermost.f_back)) or "an asynchronous collective"
     frame: FrameType | None = innermost
     if innermost.f_globals is vars(distributed_c10d):
         return "" if innermost.f_code.co_name in _PICKLING else f"torch.distributed.{innermost.f_code.co_name}"
