@@ -316,6 +316,7 @@ def train_outside_the_step(mesh, *shape):
     for each, outputs in ((model, step(x[2 * rank : 2 * rank + 2])), (reference, reference(x))):
         ((outputs * each[0].bias - each[2].weight).square().mean() + each[0].weight.norm()).backward()
     oracle.assert_same_gradients(model, reference)
+    assert [len(weight._backward_hooks) for weight in model[2].parameters()] == [1, 1]
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 12), reason="backward refuses a plain operand")

@@ -54,6 +54,8 @@ __all__ = [
     "pytree",
 ]
 
+_FIRST_HOOK = -1  # a key that no handle has
+
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
     """The names, defaults and mutations of an op's arguments."""
@@ -103,7 +105,17 @@ def gradient_hooks(tensor: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]
 
 
 def runs_hooks_in_backward(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    """Other than the one of `hook_first`."""
+    return any(key != _FIRST_HOOK for hooks in gradient_hooks(tensor) for key in hooks)
+
+
+def hook_first(tensor: torch.Tensor, hook: Callable[[Any], Any]) -> None:
+    """Ahead of the user's hooks, in place of the last one given here. Autograd reads the dict in insertion order."""
+    tensor.register_hook(torch.utils.hooks.unserializable_hook(hook)).remove()  # which leaves the dict attached
+    hooks: Any = tensor._backward_hooks
+    hooks[_FIRST_HOOK] = hook
+    for key in [key for key in hooks if key != _FIRST_HOOK]:
+        hooks[key] = hooks.pop(key)
 
 
 def version(tensor: torch.Tensor) -> int:

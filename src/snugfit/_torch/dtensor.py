@@ -1,8 +1,6 @@
 """The private torch APIs behind a subclass of DTensor, each with the reason. Checked on torch 2.11 to 2.14."""
 
 import contextlib
-import functools
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -104,16 +102,6 @@ def is_computing_gradients() -> bool:
 def is_in_autograd_function() -> bool:
     """Whether this is the `forward` of one, which unlike `no_grad` also turns forward-mode gradients off."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def hook_first(tensor: Tensor, hook: Callable[..., Any], *args: Any) -> None:
-    """Once only, and ahead of the user's hooks. Autograd reads their dict in the order of insertion."""
-    earlier = dict(tensor._backward_hooks or {})
-    if not any(getattr(each, "func", None) is hook for each in earlier.values()):
-        tensor.register_hook(torch.utils.hooks.unserializable_hook(functools.partial(hook, *args)))
-        hooks: Any = tensor._backward_hooks
-        for key in earlier:
-            hooks[key] = hooks.pop(key)
 
 
 def is_composite(op: Any) -> bool:

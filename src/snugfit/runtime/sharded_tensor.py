@@ -132,6 +132,15 @@ class ShardedTensor(_LikePlain, DTensor):  # type: ignore[misc]
         plain = DTensor.__tensor_unflatten__(*parts)
         return dtensor.rewrapped(ShardedTensor, local_shard(plain), plain).requires_grad_(plain.requires_grad)  # type: ignore[return-value]
 
+    def to_local(self, *, grad_placements: Any = None) -> Tensor:
+        if torch.is_grad_enabled() and not (grad_placements or torch.compiler.is_compiling() or _is_split(self)):
+            _average_gradient(self)
+        return super().to_local(grad_placements=grad_placements)
+
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        _average_gradient(self)
+        super().backward(*args, **kwargs)
+
     def data_ptr(self) -> int:
         """Torch copies a wrapper rightly only if this is 0, and would otherwise add the offset of a view."""
         return 0
@@ -281,7 +290,7 @@ def _average_gradient(tensor: Tensor) -> None:
         and tensor.requires_grad
         and (vars(tensor).pop(_IS_TOTAL, False) or tensor.is_leaf)
     ):
-        dtensor.hook_first(tensor, _averaged, Place.of(tensor))
+        _torch.hook_first(tensor, functools.partial(_averaged, Place.of(tensor)))
 
 
 def _averaged(place: Place, gradient: Tensor | None) -> Tensor | None:
