@@ -53,3 +53,17 @@ def test_a_norm_of_one_image_has_the_true_gradient(norm):
     reference = copy.deepcopy(model)
     reference.norm.register_forward_pre_hook(lambda _, args: args[0].contiguous())
     oracle.assert_same_backward(snugfit.compile(model, (x,), backend="eager"), reference, x)
+
+
+def test_a_gradient_penalty_through_group_norm_trains_on_inductor():
+    def penalised(model, x):
+        x = x.detach().requires_grad_()
+        scores = model(x)
+        (slope,) = torch.autograd.grad(scores.sum(), x, create_graph=True)
+        return scores.mean() + slope.square().sum()
+
+    blocks = [(nn.Conv2d(width, 32, 3, padding=1), nn.GroupNorm(4, 32), nn.SiLU()) for width in (3, 32)]
+    model, x = nn.Sequential(*blocks[0], *blocks[1], nn.Flatten(), nn.Linear(32**3, 1)), torch.randn(4, 3, 32, 32)
+    reference = copy.deepcopy(model)
+    step = snugfit.compile(model, (x,), forward=penalised, backend="inductor")
+    oracle.assert_same_backward(step, reference, x, forward=penalised, tolerance=1e-3)
