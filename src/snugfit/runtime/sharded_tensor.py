@@ -425,7 +425,10 @@ def _along_dims(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
         local = local.new_zeros([1 if dim in dims else size for dim, size in enumerate(local.shape)])
     total = reduce(whole(wrap(reduce(local, dim=dims, keepdim=True).contiguous(), place, shape)), dim=dims)
     total = total / math.prod(source.shape[dim] for dim in dims) if is_mean else total
-    return _replicated(total.to(form.dtype).view(form.shape), source)
+    kept = (
+        [1 if dim in dims else size for dim, size in enumerate(source.shape)] if given.get("keepdim") else total.shape
+    )
+    return _replicated(total.to(form.dtype).view(kept), source)
 
 
 def _draw(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
