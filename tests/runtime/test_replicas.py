@@ -72,19 +72,6 @@ def test_a_digest_sees_any_change_of_values_and_none_of_layout(size, dtype):
     assert replicas.digest([values]) == replicas.digest([torch.stack([values, last], 1)[:, 0]])
 
 
-def test_a_large_tensor_is_read_a_window_at_a_time_and_no_change_is_lost(monkeypatch):
-    monkeypatch.setattr(replicas, "_WINDOW", 40)
-    table = torch.arange(95.0)
-    first = replicas.running_digest([table])
-    with mock.patch.object(replicas, "digest", wraps=replicas.digest) as digest:
-        assert replicas.running_digest([table]) == first
-    assert sum(each.numel() for call in digest.call_args_list for each in call.args[0]) == 10
-    for change, calls in ((lambda: table[0].add_(1), 1), (table.data.neg_, 1), (table.data[3].zero_, 10)):
-        change()
-        seen = [replicas.running_digest([table]) for _ in range(calls)]
-        assert first != seen[-1] == replicas.running_digest([table.clone()])
-
-
 @torch.library.custom_op("snugfit_tests::rounded_by_rank", mutates_args=())
 def rounded_by_rank(x: torch.Tensor) -> torch.Tensor:
     """As a kernel that adds in no fixed order."""

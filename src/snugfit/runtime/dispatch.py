@@ -119,7 +119,7 @@ class Dispatcher:
         bits = sum(1 << bit for bit, each in enumerate(self._guarded) if each in suitable)
         kept, wants_kept = self.kept.count_current(self._state.parameters), int(self.kept.is_wanted)
         shared = (replicas.read_by(each.program, self._state, call, batch.dims) for each in suitable)
-        values = replicas.running_digest({id(tensor): tensor for each in shared for tensor in each.values()}.values())
+        values = replicas.digest({id(tensor): tensor for each in shared for tensor in each.values()}.values())
         own = [batch.rows, batch.digest, values, bits, kept, wants_kept, self._has_gradients(), *self._waiting.held()]
         heard = self.ranks.exchange(own, Occasion.FORWARD)
         rows, digests, all_values, all_bits, kepts, *rest = map(list, zip(*heard, strict=True))

@@ -5,13 +5,11 @@ If they were not, ranks would compute different gradients for a replicated weigh
 
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from snugfit import _torch
 from snugfit.capture.call import Call, CallForm
 from snugfit.capture.state import ModelState
 from snugfit.errors import RankMismatchError
@@ -21,9 +19,6 @@ from snugfit.runtime.ranks import Ranks
 
 _ROW = 1021  # words. The count is odd, so that a change of every sign does not wrap around to nothing
 _SMALL = 16 * _ROW  # bytes
-_WINDOW = 4 << 20  # bytes of a large tensor that each call reads again
-
-_known = WeakIdKeyDictionary()  # for each large tensor, its state with the digests of its windows, and whose turn it is
 
 
 def read_by(program: Program, state: ModelState, call: Call, dims: Sequence[int | None]) -> dict[Slot, Tensor]:
@@ -45,26 +40,6 @@ def digest(tensors: Iterable[Tensor]) -> int:
     for pieces in alike.values():
         checksum = zlib.crc32(torch.cat(pieces).view(torch.uint8).cpu().numpy(), checksum)  # type: ignore[arg-type]
     return checksum
-
-
-def running_digest(tensors: Collection[Tensor]) -> int:
-    """For every call. Of a large tensor that torch has seen no change to, only one window is read, each in turn."""
-    large, small = list[Tensor](), list[Tensor]()
-    for tensor in tensors:
-        is_large = tensor.nbytes > _WINDOW and tensor.is_contiguous() and not tensor.is_inference()
-        (large if is_large else small).append(tensor)
-    return hash((digest(small), *map(_digest_by_windows, large)))
-
-
-def _digest_by_windows(tensor: Tensor) -> int:
-    windows = tensor.detach().view(-1).split(_WINDOW // tensor.itemsize)
-    state = _torch.version(tensor), tensor.data_ptr(), tensor.nbytes
-    earlier, digests, turn = _known.get(tensor, (None, (), 0))
-    at = turn % len(windows)
-    if state != earlier or digests[at] != digest([windows[at]]):
-        digests = tuple(digest([window]) for window in windows)
-    _known[tensor] = state, digests, turn + 1
-    return hash(digests)
 
 
 def reconcile(tensors: Mapping[Slot, Tensor], form: CallForm, ranks: Ranks) -> None:
