@@ -26,8 +26,7 @@ Passes may also set:
 
 import enum
 import operator
-from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import fx
@@ -41,12 +40,11 @@ aten = torch.ops.aten
 ORIGIN = ("module", "source", "checkpoint", "recompute", "position", "backward")
 
 
-@dataclass(frozen=True)
-class Slot:
-    """Where a placeholder's tensor comes from: the `index`-th of its kind."""
+class Slot(NamedTuple):
+    """Where a placeholder's tensor comes from: the `index`-th of its kind. A tuple, since each call hashes many."""
 
     kind: Literal["parameter", "buffer", "constant", "input", "tangent", "argument"]
-    index: int
+    index: int  # type: ignore[assignment]
     name: str
 
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from snugfit import _torch
+from snugfit._torch.bindings import function_modes_off
 from snugfit._torch.distributed import wants_gradient
 from snugfit.capture.pipeline import Capture
 from snugfit.errors import BudgetError, PlanError, RankMismatchError
@@ -55,13 +56,17 @@ class Run:
         self._output_specs: list[Spec | None] = []
         self._saved: SavedTensors | None = None
         self._node: Callable[[], Any] = lambda: None
-        self._has_hooks = False
         # As in eager, backward reads the memory that forward did, even if `.data` is given other memory in between.
-        self._memory = {slot: _torch.local_shard(tensor).detach() for slot, tensor in tensors.items()}
-        weights = {slot.name: t for slot, t in self._memory.items() if slot.kind in ("parameter", "buffer")}
-        inputs, constants = (
-            {s.index: t for s, t in self._memory.items() if s.kind == kind} for kind in ("input", "constant")
-        )
+        self._memory: dict[Owned, Tensor] = {}
+        weights, inputs, constants = {}, {}, {}
+        for slot, tensor in tensors.items():
+            memory = self._memory[slot] = _torch.local_shard(tensor).detach()
+            if slot.kind == "input":
+                inputs[slot.index] = memory
+            elif slot.kind == "constant":
+                constants[slot.index] = memory
+            else:
+                weights[slot.name] = memory
         self._code = routine.start(
             weights, inputs, constants, self._tangents, self._finished, draws, collectives, **sizes
         )
@@ -69,18 +74,18 @@ class Run:
     def forward(self, device: torch.device) -> Sequence[Any]:
         """The outputs, attached to autograd."""
         blas.make_room(device)
-        with torch.no_grad(), _torch.autocast_off():
+        with torch.no_grad(), _torch.autocast_off(), function_modes_off():
             outputs = [out.detach() if isinstance(out, Tensor) else out for out in next(self._code)]
         if not self.routine.stages:
             return outputs
         self.is_waiting = True
         self._output_specs = [Spec.of(out) if isinstance(out, Tensor) else None for out in outputs]
-        watched = {*self.routine.reread, *self.routine.recomputed_from}
-        owned: dict[Owned, Tensor] = {at: out.detach() for at, out in enumerate(outputs) if at in watched}
-        self._saved = SavedTensors(self.routine, owned | self._memory)
+        for index in self.routine.watched_outputs:
+            self._memory[index] = outputs[index].detach()
+        self._saved = SavedTensors(self.routine, self._memory)
         link = torch.empty(0, device=device)
         for index, slots in reversed(list(enumerate(self.routine.stages))):
-            link = _Stage.apply(self, index, link, *(self._tensors[slot] for slot in slots))
+            link = _Stage.apply(self, index, link, *map(self._tensors.__getitem__, slots))
         self._node = weakref.ref(link.grad_fn)
         return _Outputs.apply(self, outputs, link)  # type: ignore[no-any-return]
 
@@ -98,9 +103,8 @@ class Run:
     def receive(self, tangents: Sequence[Tensor | None]) -> None:
         self._check_can_run()
         assert self._saved
-        self._saved.check()
+        self._saved.check(self._tensors.values())
         self.is_waiting = False
-        self._has_hooks = any(map(_torch.runs_hooks_in_backward, self._tensors.values()))
         _torch.after_backward(self.release)  # which may come before the last stage, if it is for only some weights
         reached_by = self.capture.reached_by
         flags = [int(tangents[index] is not None) for index in reached_by]
@@ -148,8 +152,8 @@ class Run:
         """Resume backward until the stage's gradients exist. As in eager, one that no used output reaches is None."""
         slots = self.routine.stages[stage]
         if stage and self._saved:
-            self._saved.check_stage(stage, self._has_hooks)
-        with _torch.autocast_off():
+            self._saved.check_stage(stage)
+        with _torch.autocast_off(), function_modes_off():
             next(self._code)
             gradients = [self._gradient(slot, local) for slot, local in zip(slots, self._finished, strict=True)]
             self._finished.clear()

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
+from snugfit._torch import bindings
 from snugfit.emit.alignment import at_any_address
 from snugfit.emit.kernel import execute
 from snugfit.emit.program import HELPERS, Source
@@ -26,6 +27,7 @@ class Routine:
     stage_reads: tuple[tuple[Owned, ...], ...]  # what each stage reads, and so must not change before it
     reread: tuple[Owned, ...]  # all of those
     recomputed_from: tuple[Owned, ...]  # what is read on the other side of the pause than in eager
+    watched_outputs: tuple[int, ...]  # the outputs among either
     changed_inputs: tuple[int, ...]  # those that it writes to
     waiting: int  # the bytes that it holds between forward and backward
     accumulating_peak: int
@@ -34,7 +36,8 @@ class Routine:
 
 def load(source: Source, choices: Choices, device: torch.device) -> tuple[Routine, Routine]:
     """The routines for a call that finds no gradients, and for one that accumulates."""
-    namespace = execute(source.text, {"device": device} | {name: getattr(pieces, name) for name in HELPERS})
+    helpers = {name: getattr(pieces, name) for name in HELPERS}
+    namespace = execute(source.text, {"aten": bindings.aten, "device": device} | helpers)
     namespace |= {name: at_any_address(kernel) for name, kernel in source.segments.items()}
     names = list(choices.schedules())
     return _routine(namespace[names[0]], choices.fresh), _routine(namespace[names[-1]], choices.accumulating)
@@ -59,12 +62,15 @@ def _routine(start: Callable[..., Any], choice: Choice) -> Routine:
         if step.target is Primitive.HAND_OVER and len(reads) < len(stages):
             reads.append([])
     written = [first(step.ops[0]).meta["slot"] for step in steps if step.target is aten.copy_.default]
+    reread = owned(value for stage in reads for value in stage)
+    recomputed_from = owned(value for step in steps for value in _displaced_reads(step, step.backward))
     return Routine(
         start,
         stages=tuple(tuple(map(slot_of, stage)) for stage in stages),
         stage_reads=tuple(map(owned, reads)),
-        reread=owned(value for stage in reads for value in stage),
-        recomputed_from=owned(value for step in steps for value in _displaced_reads(step, step.backward)),
+        reread=reread,
+        recomputed_from=recomputed_from,
+        watched_outputs=tuple(index for index in outputs if index in reread + recomputed_from),
         changed_inputs=tuple(slot.index for slot in written if slot.kind == "input"),
         waiting=timeline.waiting + timeline.resident.inputs,
         accumulating_peak=timeline.peak(accumulating=True),

@@ -24,21 +24,23 @@ class SavedTensors:
             owned: _torch.version(tensor) for owned in routine.reread if not (tensor := tensors[owned]).is_inference()
         }
         self._sums: dict[Owned, int] = {}
+        self._sums_each_stage = False
         summed = [tensors[owned] for owned in routine.recomputed_from]
         self._checksums = Checksums(summed) if summed else None
 
-    def check(self) -> None:
-        """At the start of backward."""
+    def check(self, leaves: Iterable[Tensor]) -> None:
+        """At the start of backward, which may run the hooks of these leaves."""
         self._check_versions(self._routine.reread)
         if self._checksums:
             self._sums = dict(zip(self._routine.recomputed_from, self._checksums.values(), strict=True))
             self._check_sums(self._sums)
+            self._sums_each_stage = any(map(_torch.runs_hooks_in_backward, leaves))
 
-    def check_stage(self, stage: int, after_hooks: bool) -> None:
+    def check_stage(self, stage: int) -> None:
         """Before each later stage, since gradient hooks run in between."""
         read = self._routine.stage_reads[stage]
         self._check_versions(read)
-        if after_hooks and self._sums:
+        if self._sums_each_stage:
             self._check_sums([owned for owned in read if owned in self._sums])
 
     def _check_versions(self, read: Iterable[Owned]) -> None:

@@ -17,25 +17,30 @@ class Held(NamedTuple):
     worst_backward: int  # the most that the backward of one of the calls will add
 
 
+_NOTHING_HELD = Held(0, 0)
+
+
 class WaitingRuns:
     def __init__(self, ranks: Ranks | None) -> None:
         self._ranks = ranks
-        self._runs: weakref.WeakSet[Run] = weakref.WeakSet()
+        self._runs: list[weakref.ref[Run]] = []  # a WeakSet takes microseconds to go through
         self.numbers = itertools.count()
 
     def add(self, run: Run) -> None:
-        run.earlier = [weakref.ref(each) for each in self._runs if each.is_waiting or each.eviction]
-        self._runs.add(run)
+        run.earlier = [weakref.ref(each) for each in self._alive() if each.is_waiting or each.eviction]
+        self._runs.append(weakref.ref(run))
 
     def held(self) -> Held:
         """On this rank."""
-        if not self._runs:
-            return Held(0, 0)
-        if not _torch.is_in_backward():
-            for run in [run for run in self._runs if not (run.is_waiting or run.eviction)]:
+        runs, self._runs = self._alive(), []
+        for run in runs:
+            if run.is_waiting or run.eviction or _torch.is_in_backward():
+                self._runs.append(weakref.ref(run))
+            else:
                 run.release()  # its backward may have ended in an error
-                self._runs.remove(run)
-        waiting = [run.routine for run in self._runs if run.is_waiting]
+        if not self._runs:
+            return _NOTHING_HELD
+        waiting = [run.routine for run in runs if run.is_waiting]
         worst_backward = max((routine.accumulating_peak - routine.waiting for routine in waiting), default=0)
         return Held(sum(routine.waiting for routine in waiting), worst_backward)
 
@@ -46,13 +51,16 @@ class WaitingRuns:
         So the error waits for that backward.
         """
         while held.bytes and (refusal := program.refusal_beside(*held)):
-            oldest = min((run.number for run in self._runs if run.is_waiting), default=_NONE)
+            oldest = min((run.number for run in self._alive() if run.is_waiting), default=_NONE)
             oldest = min(row[0] for row in self._exchange([oldest]))
-            for run in self._runs:
+            for run in self._alive():
                 if run.number == oldest:
                     run.evict(refusal)
             held = Held(*map(max, zip(*self._exchange(list(self.held())), strict=True)))
         return held
+
+    def _alive(self) -> list[Run]:
+        return [run for each in self._runs if (run := each())]
 
     def _exchange(self, numbers: list[int]) -> list[list[int]]:
         return self._ranks.exchange(numbers) if self._ranks else [numbers]

@@ -1,0 +1,64 @@
+"""The cheapest way to call each ATen op from Python.
+
+`torch.ops.aten.mm.default` passes through a Python method and boxes its arguments, which for small tensors takes as
+long as the kernel. The binding behind `torch.mm` does neither.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+# A binding chooses among an op's overloads by its arguments. Given those of an overload here, it chooses that one.
+_FUNCTIONS = (
+    *("mm", "addmm", "bmm", "baddbmm", "convolution", "embedding", "index_select", "gather", "cat", "constant_pad_nd"),
+    *("add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor", "pow.Tensor_Scalar", "where.self", "clamp", "clone"),
+    *(f"{name}.{other}" for name in ("eq", "ne", "lt", "le", "gt", "ge") for other in ("Scalar", "Tensor")),
+    *("neg", "abs", "exp", "log", "sqrt", "rsqrt", "reciprocal", "sin", "cos", "tanh", "sigmoid", "relu"),
+    *("sum", "sum.dim_IntList", "mean.dim", "amax", "native_layer_norm", "native_dropout"),
+    *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
+    *("scalar_tensor", "full", "arange", "arange.start"),
+)
+_METHODS = ("add_.Tensor", "mul_.Tensor", "div_.Tensor")
+
+
+def _overload(name: str, overload: str = "default") -> OpOverload:
+    return getattr(getattr(torch.ops.aten, name), overload)  # type: ignore[no-any-return]
+
+
+BINDINGS: dict[OpOverload, Callable[..., Any]] = {
+    _overload(*name.split(".")): getattr(owner, name.partition(".")[0])
+    for owner, names in ((torch._C._VariableFunctions, _FUNCTIONS), (torch._C.TensorBase, _METHODS))
+    for name in names
+}
+
+
+def binding(op: OpOverload) -> Callable[..., Any]:
+    """A function that does what the op does. Call it with `function_modes_off`, or a mode could take it for its own."""
+    return BINDINGS.get(op, op._op)
+
+
+class _Namespace:
+    """Finds each attribute on first use."""
+
+    def __init__(self, find: Callable[[str], Any]) -> None:
+        self.__find = find
+
+    def __getattr__(self, name: str) -> Any:
+        return vars(self).setdefault(name, self.__find(name))
+
+
+def _overloads_of(name: str) -> _Namespace:
+    return _Namespace(lambda overload: binding(_overload(name, overload)))
+
+
+aten = _Namespace(_overloads_of)  # stands in for `torch.ops.aten`
+
+_NO_CONTEXT = contextlib.nullcontext()
+
+
+def function_modes_off() -> Any:
+    """A context in which no `TorchFunctionMode` sees calls."""
+    return torch._C.DisableTorchFunction() if torch._C._len_torch_function_stack() else _NO_CONTEXT
