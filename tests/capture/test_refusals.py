@@ -34,7 +34,7 @@ def refusal(forward, model=None):
         (lambda model, x: model(torch.from_numpy(x.numpy())), "without values"),
         (lambda model, x: torch.manual_seed(0) and model(x) * torch.rand(4), "a seed that was set inside"),
         (lambda model, x: setattr(model.weight, "data", x), "assignment to .data"),
-        (lambda model, x: model(x).as_strided((2, 2), (5, 2)).sum(), "as_strided view with gaps"),
+        (lambda model, x: model(x).as_strided((2, 2), (9, 2)).sum(), "as_strided view with gaps"),
         (lambda model, x: model(x) * OUTSIDE, "would get no gradient"),
         (lambda model, x: model(x) * torch.rand(4, generator=GENERATOR), "own generator"),
     ],

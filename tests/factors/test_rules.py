@@ -70,6 +70,7 @@ PROGRAMS = {
         x[:1].repeat(3, 1, 2, 1),
     ],
     "cuts": lambda x: [x[:, 1] * 2, x[:, :, 1:5:2] * 2, torch.cat([x, x], 2), torch.stack([x, x], 1), written_into(x)],
+    "windows": lambda x: [x.unfold(2, 4, 2) * 2, x.as_strided((12, 2, 4, 5), (30, 10, 5, 1)) * 2],
     "pads": lambda x: [
         F.pad(x, (1, 2, 0, 0, 1, 0)),
         *(F.pad(y, (1, 1) * (y.ndim - 2), mode) for y in (x, x[0]) for mode in ("reflect", "replicate")),

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from snugfit._torch import standard_decompositions
+from snugfit.capture.masked_writes import masked_writes
+from snugfit.capture.strided_views import as_strided
 from snugfit.graph.nodes import aten
-from snugfit.graph.spec import dense_strides
 
 Table: TypeAlias = dict[Any, Callable[..., Any]]
 
@@ -23,7 +24,7 @@ _NONE, _MEAN = 0, 1  # ATen's codes for a loss's reduction. The third is a sum
 
 def decompositions(*, on_mesh: bool, eager_draws: bool) -> Table:
     """The table for a training step. `eager_draws` keeps the random numbers equal to eager's."""
-    table = _VIEWS | _FACTORIES | _MEANS | standard_decompositions(_LOSSES)
+    table = _VIEWS | _FACTORIES | _MEANS | masked_writes() | standard_decompositions(_LOSSES)
     table[aten.native_dropout.default] = lambda x, p, train: _dropout(x, p, train, eager_draws)
     if on_mesh:  # statistics over the batch, and over the classes, become sums, which ranks can add up
         table |= standard_decompositions(_BATCH_NORMS + _LOG_SOFTMAX) | _VARIANCES
@@ -56,25 +57,6 @@ def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
     return _split_with_sizes(x, [size] * (count - 1) + [x.shape[dim] - size * (count - 1)], dim)
 
 
-def _dense_order(shape: Sequence[int], stride: Sequence[int]) -> list[int] | None:
-    """The dims from outermost in memory to innermost, if that leaves no gaps and no overlaps."""
-    order = [dim for dim, size in enumerate(shape) if size != 1]
-    order.sort(key=lambda dim: stride[dim], reverse=True)
-    dense = dense_strides(shape, order)
-    is_dense = all(stride[dim] == dense[dim] for dim in order)
-    return order + [dim for dim in range(len(shape)) if dim not in order] if is_dense else None
-
-
-def _as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Any:
-    """Where it only rearranges all of `x`, it is ordinary views, which can be split and written through."""
-    if math.prod(size) != x.numel() or storage_offset not in (None, x.storage_offset()):
-        return NotImplemented
-    before, after = _dense_order(x.shape, x.stride()), _dense_order(size, stride)
-    if before is None or after is None:
-        return NotImplemented
-    return x.permute(before).view([size[dim] for dim in after]).permute([after.index(dim) for dim in range(len(size))])
-
-
 def _as_strided_(x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Any:
     """Pooling a channels-last image to one pixel sets the strides of dims of size 1, which mean nothing."""
     is_same = tuple(size) == x.shape and storage_offset is None
@@ -83,7 +65,7 @@ def _as_strided_(x: Tensor, size: Sequence[int], stride: Sequence[int], storage_
 
 
 _VIEWS: Table = {
-    aten.as_strided.default: _as_strided,
+    aten.as_strided.default: as_strided,
     aten.as_strided_.default: _as_strided_,
     aten.split.Tensor: _split,
     aten.unsafe_split.Tensor: _split,

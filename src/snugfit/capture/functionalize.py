@@ -10,6 +10,7 @@ from snugfit._torch import autocast_off
 from snugfit.capture.decompositions import Table
 from snugfit.capture.recorder import Recorder
 from snugfit.capture.recording import Recording
+from snugfit.capture.strided_views import added_through, views_of_positions
 from snugfit.errors import CaptureError
 from snugfit.graph.nodes import ORIGIN
 
@@ -61,6 +62,8 @@ def functionalized(recording: Recording, decompositions: Table) -> Recording:
 
 
 def _replayed(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    if views := views_of_positions(node):
+        return added_through(views, args[0], args[3])
     try:
         return node.target(*args, **kwargs)  # type: ignore[operator]
     except RuntimeError as error:

@@ -22,7 +22,7 @@ from snugfit.graph.spec import Spec
 
 _PRODUCTS = (aten.mul, aten.mm, aten.bmm)
 _LINEAR_IN_FIRST = (
-    *(aten.clone, aten.neg, aten.sum, aten.cumsum, aten.flip, aten.gather, aten.index_select),
+    *(aten.unfold_backward, aten.clone, aten.neg, aten.sum, aten.cumsum, aten.flip, aten.gather, aten.index_select),
     *(aten.slice_backward, aten.select_backward, aten.embedding_dense_backward, aten.native_dropout_backward),
     *(aten._log_softmax_backward_data, aten._softmax_backward_data, aten.threshold_backward),
     *(aten.tanh_backward, aten.sigmoid_backward, aten.gelu_backward, aten.silu_backward, aten.hardtanh_backward),

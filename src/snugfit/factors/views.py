@@ -95,6 +95,18 @@ def slice_(op: Op) -> Rule:
     return factors(dims, self=dims, input_sizes=dims, src=dims, grad_output=dims)
 
 
+@rule(aten.unfold)
+def unfold(op: Op) -> Rule | None:
+    dims = named(op.self.ndim, but=[op.dimension])
+    return factors(dims + "_", self=dims) if dims else None
+
+
+@rule(aten.unfold_backward)
+def unfold_backward(op: Op) -> Rule | None:
+    dims = named(op.result.ndim, but=[op.dim])
+    return factors(dims, grad_in=dims + "_", input_sizes=dims) if dims else None
+
+
 @rule(aten.split, aten.split_with_sizes)
 def split(op: Op) -> Rule:
     dims = named(op.self.ndim, but=[op.dim])
