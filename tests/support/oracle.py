@@ -1,8 +1,10 @@
 """Eager PyTorch is the oracle, and the allocator's own log is the meter."""
 
+import random
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +14,12 @@ from snugfit.cost import meter
 from snugfit.graph.edit import copied
 
 AMPLE = "4GiB"
+
+
+def seed_all(seed):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 def minimum(model, *args, **options):
@@ -86,10 +94,10 @@ def assert_same_state(model, reference, tolerance=1e-4):
 
 def assert_same_backward(step, reference, *args, forward=None, mesh=None, seed=7, tolerance=1e-4, **batch):
     """Run forward and backward on both from one seed, and compare the loss and the gradients so far."""
-    torch.manual_seed(seed)
+    seed_all(seed)
     expected = forward(reference, *args, **batch) if forward else reference(*args, **batch)
     expected.backward()
-    torch.manual_seed(seed)
+    seed_all(seed)
     loss = step(*args, **own_rows(batch, mesh))
     loss.backward()
     assert_close(loss, expected, "loss", tolerance)
@@ -98,8 +106,8 @@ def assert_same_backward(step, reference, *args, forward=None, mesh=None, seed=7
 
 def assert_same_training(step, reference, batches, forward, make_optimizer, mesh=None):
     optimizers = make_optimizer(step.parameters()), make_optimizer(reference.parameters())
-    for batch in batches:
-        assert_same_backward(step, reference, forward=forward, mesh=mesh, **batch)
+    for seed, batch in enumerate(batches, start=7):
+        assert_same_backward(step, reference, forward=forward, mesh=mesh, seed=seed, **batch)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()

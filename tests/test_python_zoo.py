@@ -1,0 +1,13 @@
+"""Published models whose Python reads values, draws numbers or makes assertions train like eager, as they come."""
+
+import pytest
+import torch
+
+from benchmarks.architectures import train_against_eager
+
+NAMES = "llava qwen2_5_vl gemma3 paligemma m2m_100 longformer whisper sentence-transformers monai-unet"
+
+
+@pytest.mark.parametrize("architecture", NAMES.split())
+def test_trains_like_eager_at_the_smallest_budget(architecture):
+    train_against_eager(architecture, "eager", None, torch.float32)
