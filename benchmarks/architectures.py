@@ -35,7 +35,7 @@ def train_against_eager(architecture: str, backend: str, mesh: DeviceMesh | None
             model, (), example, forward=task.loss, optimizer=zoo.SGD, backend=backend, mesh=mesh
         )
     oracle.assert_same_training(step, reference, batches, task.loss, zoo.SGD, mesh)
-    peak = oracle.measured_peak(step, zoo.SGD, example, micro_batches=2)
+    peak = oracle.measured_peak_on_random_paths(step, zoo.SGD, example, micro_batches=2)
     promised = max(plan.peak_memory for plan in step.plans)
     assert peak <= promised <= step.plan.budget, f"the peak is {peak} bytes, and {promised} were promised"
     return len(step.plans)

@@ -1,8 +1,13 @@
-"""Random models at random budgets keep the first two promises. SNUGFIT_CASES=2000 tries more of them."""
+"""Random models at random budgets keep the first two promises, while their Python state changes between steps.
+
+SNUGFIT_CASES=2000 tries more of them.
+"""
 
 import copy
 import os
+import random
 
+import numpy as np
 import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
@@ -39,6 +44,16 @@ OPS = {
     "cumsum": lambda model, k, a, b: a.cumsum(k) / 4,
     "attention": lambda model, k, a, b: attention(a, b, is_causal=bool(k)),
 }
+# These read the model's Python state, or draw from Python's generators.
+PYTHON_OPS = {
+    "setting": lambda model, k, a, b: a * model.settings["weights"][k],
+    "switch": lambda model, k, a, b: a.tanh() if model.settings["weights"][k] > 1 else a + b,
+    "warm-up": lambda model, k, a, b: a + b * min(1.0, model.calls / 3),
+    "mixup": lambda model, k, a, b: a.lerp(b, random.random()),
+    "numpy mask": lambda model, k, a, b: a * torch.from_numpy(np.random.rand(*a.shape[k:]) < 0.8),
+    "layer drop": lambda model, k, a, b: a if torch.rand([]) < 0.5 else a + model.linears[k](a),
+    "kept": lambda model, k, a, b: model.kept.update({k: b.detach().mean(k)}) or a,
+}
 
 
 def written_through_a_view(a, b):
@@ -54,7 +69,7 @@ def attention(a, b, is_causal):
 class Program(nn.Module):
     def __init__(self, lines):
         super().__init__()
-        self.lines = lines
+        self.lines, self.settings, self.calls, self.kept = lines, {"weights": [1.0] * 3}, 0, {}
         self.embedding, self.head = nn.Embedding(50, WIDTH), nn.Linear(WIDTH, 50)
         self.linears = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
         self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
@@ -62,13 +77,16 @@ class Program(nn.Module):
         self.batch_norm, self.convolution = nn.BatchNorm1d(WIDTH), nn.Conv1d(WIDTH, WIDTH, 3, padding=1)
 
     def forward(self, ids, labels):
+        self.calls += 1
         values = [self.embedding(ids)]
         for name, number, *back in self.lines:
-            values.append(OPS[name](self, number, *(values[-1 - each % len(values)] for each in back)))
+            op = OPS.get(name) or PYTHON_OPS[name]
+            values.append(op(self, number, *(values[-1 - each % len(values)] for each in back)))
         return nn.functional.cross_entropy(self.head(values[-1]).flatten(0, 1), labels.flatten())
 
 
-line = st.tuples(st.sampled_from(sorted(OPS)), st.integers(0, 2), st.sampled_from([0, 0, 0, 1, 2]), st.integers(0, 6))
+names = st.sampled_from(sorted(OPS)) | st.sampled_from(sorted(PYTHON_OPS))
+line = st.tuples(names, st.integers(0, 2), st.sampled_from([0, 0, 0, 1, 2]), st.integers(0, 6))
 
 
 @seed(int(os.environ.get("SNUGFIT_SEED", 0)))
@@ -84,23 +102,40 @@ line = st.tuples(st.sampled_from(sorted(OPS)), st.integers(0, 2), st.sampled_fro
     slack=st.sampled_from([1, 1.05, 1.2, 1.5, 2, 100]),
     ties_head=st.booleans(),
     frozen=st.sets(st.sampled_from(["embedding", "linears", "up"]), max_size=2),
+    weights=st.lists(st.lists(st.sampled_from([0.0, 0.5, 1.0, 1.5]), min_size=3, max_size=3), min_size=2, max_size=2),
 )
-def test_it_fits_and_is_the_same_training(lines, shape, slack, ties_head, frozen):
-    torch.manual_seed(0)
+def test_it_fits_and_is_the_same_training(lines, shape, slack, ties_head, frozen, weights):
+    oracle.seed_all(0)
     model = Program(lines)
     for name in frozen:
         model.get_submodule(name).requires_grad_(False)
-    if ties_head:
+    if ties_head and "embedding" not in frozen:  # or a step might have nothing to train
         model.head.weight = model.embedding.weight
-    reference, (rows, length) = copy.deepcopy(model), shape
-    batches = [
-        {name: torch.randint(50, size) for name in ("ids", "labels")} for size in (shape, (rows - 1, length - 1))
-    ]
+    rows, length = shape
+    sizes = shape, (rows - 1, length - 1), shape
+    batches = [{name: torch.randint(50, size) for name in ("ids", "labels")} for size in sizes]
     options = {"kwargs": batches[0], "optimizer": zoo.SGD, "backend": "eager"}
-    with oracle.capturing_once():
-        budget = int(slack * oracle.minimum(model, **options))
-        step = snugfit.compile(model, memory=budget, **options)
-        for batch in batches:
-            oracle.assert_same_backward(step, reference, **batch, tolerance=1e-3)
+    budget = int(slack * oracle.minimum(model, **options))
+    while True:
+        try:
+            return train_against_eager(copy.deepcopy(model), batches, [[1.0] * 3, *weights], budget, options)
+        except snugfit.BudgetError as refusal:  # a later call may run more ops than the example did
+            assert any(name in PYTHON_OPS for name, *_ in lines)
+            assert refusal.minimum > budget
+            budget = refusal.minimum
+
+
+def train_against_eager(model, batches, weights, budget, options):
+    reference = copy.deepcopy(model)
+    oracle.seed_all(0)
+    step = snugfit.compile(model, memory=budget, **options)
+    for number, batch in enumerate(batches):
+        for each in (model, reference):
+            each.settings["weights"][:] = weights[number]
+        oracle.assert_same_backward(step, reference, **batch, seed=number, tolerance=1e-3)
+        assert (model.calls, model.kept.keys()) == (reference.calls, reference.kept.keys())
+        for key, expected in reference.kept.items():
+            oracle.assert_close(model.kept[key], expected, "a kept tensor", tolerance=1e-3)
     oracle.assert_same_state(step, reference)
-    assert oracle.measured_peak(step, zoo.SGD, batches[0], micro_batches=2) <= step.plan.peak_memory <= budget
+    peak = oracle.measured_peak_on_random_paths(step, zoo.SGD, batches[0], micro_batches=2)
+    assert peak <= max(plan.peak_memory for plan in step.plans) <= budget

@@ -129,6 +129,15 @@ def measured_peak(step, make_optimizer, batch, micro_batches=1):
     return resident_bytes(step, batch) + meter.rise(train)
 
 
+def measured_peak_on_random_paths(step, make_optimizer, batch, micro_batches=1):
+    """For a model whose draws choose its ops. The same calls are made beforehand, so that no planning is measured."""
+    seed_all(0)
+    for _ in range(2 * micro_batches):
+        step(**batch).backward()
+    seed_all(0)
+    return measured_peak(step, make_optimizer, batch, micro_batches)
+
+
 def resident_bytes(model, batch):
     tensors = [*model.parameters(), *model.buffers(), *batch.values()]
     return sum((tensor.to_local() if hasattr(tensor, "to_local") else tensor).nbytes for tensor in tensors)
