@@ -4,228 +4,556 @@ It follows containers, attributes, closures, and the globals that the user's own
 not its business: a dry run works on stand-ins for those.
 """
 
+import ast
+import contextlib
+import copy
 import dis
 import enum
 import functools
+import itertools
+import operator
 import pickle
 import random
+import site
 import sys
+import sysconfig
 import threading
 import types
+import warnings
 import weakref
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
-from snugfit import _torch
-from snugfit.capture.closures import is_users, slots_of
+from snugfit._torch.lazy import plain_torch
 
 _VALUES = (bool, int, float, complex, str, bytes, type(None))
-_CONSTANTS = (*_VALUES, range, slice, enum.Enum, np.generic, torch.dtype, torch.device)
+_CONSTANTS = (*_VALUES, range, slice, enum.Enum, np.generic, torch.dtype, torch.device, types.MemberDescriptorType)
 # What these compute depends on their arguments alone, or on a generator that capture watches.
 _PURE = {"torch", "numpy", "transformers", "einops", "builtins", "math", "operator", "_operator", "functools", "typing"}
 _HOLDERS = {"types", "argparse", "collections", "weakref", "abc"}  # their objects only hold values
 _PURE |= _HOLDERS
-# What a thread may be changing meanwhile must not be put back: a queue, a logger, snugfit's own machinery.
-_SHARED = {*sys.stdlib_module_names, "snugfit"} - _HOLDERS
+# What a thread may be changing meanwhile, or what mirrors the world outside, must not be put back.
+_SHARED = {*sys.stdlib_module_names, "snugfit", "_pytest", "pluggy", "tqdm"} - _HOLDERS
+_SHARED_BASES = {"logging", "threading", "queue", "_io", "socket", "asyncio", "concurrent", "multiprocessing"}
+_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _IMPURE_BUILTINS = {"print", "open", "input", "eval", "exec", "globals", "__import__"}
-_LENGTH, _ARRAY_BYTES = 4096, 1 << 20  # anything larger is data
-_ABSENT = object()
+_INSTALLED = (
+    sysconfig.get_path("stdlib"),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    str(Path(__file__).parents[1]),
+)
+MUTATORS = {
+    *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"),
+    *("pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "rotate", "move_to_end"),
+}
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_SEQUENCE_ITERATORS = {type(each) for each in (iter([]), iter(()), iter(""), iter(b""), reversed([]), iter(range(0)))}
+_Cached = type(functools.cache(len))
+
+# Nested containers share a quota of objects to look into, so a dataset costs little however it is laid out. A container
+# that is over its quota is still saved, but the objects in it are not.
+_QUOTA, _ARRAY_BYTES, _ARRAY_BYTES_PER_OBJECT = 4096, 1 << 20, 1 << 12
+_ABSENT: Any = object()
 
 
-class _Saved(NamedTuple):
-    read: Callable[[], list[Any]]
-    write: Callable[[list[Any]], object]
-    then: list[Any]
+class Change(NamedTuple):
+    label: str  # such as "Counting.calls"
+    # A rebound variable, a container's items, or state that changes by use, such as an iterator's position.
+    kind: Literal["variable", "items", "hidden"]
+    owner: Any
+    word: str  # by which code names the variable or the owner
+    key: str | None  # of a dict's item
+    undo: Callable[[], object]
 
-    def has_changed(self) -> bool:
-        now = self.read()
-        return len(now) != len(self.then) or not all(map(_is_same, now, self.then))
+
+class _Reached(NamedTuple):
+    value: Any
+    label: str
+    word: str
+    quota: int = _QUOTA
 
 
 class Snapshot:
-    """`opaque` names what it reached and cannot see into, such as an iterator, a file or a clock."""
+    """`opaque` names what it reached and cannot see into, such as an iterator, a file or a clock.
 
-    def __init__(self, *roots: object, ignored: Iterable[object] = ()) -> None:
+    An object of the user's that owns a thread is opaque too, unless the caller can tell the threads' changes apart and
+    sets `into_threaded`.
+    """
+
+    def __init__(self, *roots: object, ignored: Iterable[object] = (), into_threaded: bool = False) -> None:
         self.opaque: list[str] = []
-        self._saved: list[_Saved] = []
-        seen, pending = {id(each): each for each in ignored}, list(roots)
+        self.functions: defaultdict[str, list[types.FunctionType]] = defaultdict(list)  # the user's, by name
+        self.containers: dict[int, _Container] = {}  # by id
+        self._variables: dict[tuple[int, str], _Variable] = {}
+        self._hidden: list[_Hidden] = []
+        self._into_threaded = into_threaded
+        # Breadth first, so that an object gets its shortest name.
+        seen = {id(each): each for each in (*ignored, _ABSENT)}
+        pending = deque(_Reached(root, f"a {type(root).__name__}", "") for root in roots)
         while pending:
-            value = pending.pop()
-            if not issubclass(type(value), _CONSTANTS) and value is not _ABSENT and id(value) not in seen:
-                seen[id(value)] = value
+            reached = pending.popleft()
+            if not issubclass(type(reached.value), _CONSTANTS) and id(reached.value) not in seen:
+                seen[id(reached.value)] = reached.value
                 try:
-                    pending += self._visit(value)
+                    pending += self._visit(reached)
                 except Exception:  # a proxy may raise anything when it is looked at
-                    self.opaque.append(f"a {type(value).__name__}")
+                    self.opaque.append(f"a {type(reached.value).__name__}")
+
+    def changes(self) -> Iterator[Change]:
+        """In the order in which to undo them."""
+        for saved in (*self.containers.values(), *self._variables.values(), *self._hidden):
+            yield from saved.changes()  # type: ignore[attr-defined]
 
     def has_changed(self) -> bool:
-        return any(saved.has_changed() for saved in self._saved)
+        return any(self.changes())
 
     def restore(self) -> None:
-        for saved in self._saved:
-            if saved.has_changed():
-                saved.write(saved.then)
+        for change in list(self.changes()):
+            change.undo()
 
-    def _visit(self, value: Any) -> Iterable[Any]:
+    def _visit(self, reached: _Reached) -> Iterable[_Reached]:
         """Saves its own state, and returns what it refers to."""
+        value = reached.value
+
+        def parts(*values: object) -> list[_Reached]:
+            return [reached._replace(value=each) for each in values]
+
         match value:
-            case dict() | list() | set() | deque() | tuple() | frozenset():
-                return [*self._items(value), getattr(value, "__dict__", None)]
+            case dict() | list() | set() | deque() | bytearray() | tuple() | frozenset():
+                is_plain = _package(type(value)) in ("builtins", "collections")
+                return [*self._items(reached), *(() if is_plain else self._object(reached))]
             case types.FunctionType():
                 return self._function(value)
             case types.MethodType():
-                return value.__func__, value.__self__
+                return parts(value.__func__, value.__self__)
             case types.BuiltinFunctionType() if not isinstance(value.__self__, types.ModuleType | None):
-                return [value.__self__]  # such as a list's `append`
+                return parts(value.__self__)  # such as a list's `append`
+            case types.MethodWrapperType():
+                return parts(value.__self__)
             case functools.partial():
-                return value.func, value.args, value.keywords
+                return parts(value.func, value.args, value.keywords)
             case staticmethod() | classmethod():
-                return [value.__func__]
+                return parts(value.__func__)
             case property():
-                return value.fget, value.fset
+                return parts(value.fget, value.fset)
             case functools.cached_property():
-                return [value.func]
+                return parts(value.func)
             case weakref.ref():
-                return [value()]
+                return parts(value())
             case type() if is_users(value):
                 return self._class(value)
             case type() | types.ModuleType() | types.BuiltinFunctionType():
                 self._note_unless_pure(value)
-                return ()
+                return _decorated_methods(value)
             case torch.Tensor():
-                return [vars(value)]
+                return self._attributes(vars(value), reached.label, reached.quota)
             case torch.Generator() | random.Random() | np.random.RandomState() | np.random.Generator() | np.ndarray():
-                self._hidden_state(value)
+                self._generator_or_array(reached)
                 return ()
             case _ if isinstance(value, _Cached):
-                self._save(lambda: [value.cache_info().misses], lambda _: value.cache_clear())
-                return [value.__wrapped__]
-        return self._object(value)
+                cache = reached._replace(label=f"the cache of {reached.label}")
+                self._save_hidden(cache, lambda: value.cache_info().misses, value.cache_clear)
+                return parts(value.__wrapped__)
+            case _ if type(value) in (*_SEQUENCE_ITERATORS, itertools.count, itertools.cycle, types.GeneratorType):
+                self._iterator(reached)
+        return self._object(reached)
 
-    def _items(self, container: Any) -> list[Any]:
-        def read() -> list[Any]:
-            return list(chain.from_iterable(container.items()) if isinstance(container, dict) else container)
+    def _items(self, reached: _Reached) -> list[_Reached]:
+        container, label, word, quota = reached
+        if isinstance(container, tuple | frozenset):
+            items = list(container)
+        else:
+            items = self.containers.setdefault(id(container), _Container(container, label, word)).then
+        kinds = {kind for kind in set(map(type, items)) if not issubclass(kind, _CONSTANTS)}
+        if not kinds:
+            return []
+        is_by_weight = isinstance(container, dict) and isinstance(items[0], torch.Tensor)
+        if not is_by_weight and not (quota := quota // len(container)):
+            self.opaque.append(f"a long {type(container).__name__}")
+            if not (kinds := {kind for kind in kinds if issubclass(kind, nn.Module)}):
+                return []
+        keys = (key for key in items[::2] for _ in range(2)) if isinstance(container, dict) else itertools.count()
+        return [
+            _Reached(item, _subscript(label, key), word, quota)
+            for key, item in zip(keys, items, strict=False)
+            if type(item) in kinds
+        ]
 
-        def write(items: list[Any]) -> None:
-            container.clear()
-            if isinstance(container, dict):
-                for key, item in zip(items[::2], items[1::2], strict=True):
-                    container[key] = item
-            else:
-                (container.update if isinstance(container, set) else container.extend)(items)
+    def _attributes(self, attributes: dict[str, Any], label: str, quota: int = _QUOTA) -> list[_Reached]:
+        saved = self.containers[id(attributes)] = _Container(attributes, label, "", is_attributes=True)
+        return [
+            _Reached(value, f"{label}.{name}", name, quota)
+            for name, value in _pairs(saved.then)
+            if type(value) not in _VALUES
+        ]
 
-        items = read() if isinstance(container, tuple | frozenset) else self._save(read, write)
-        is_by_weight = isinstance(container, dict) and isinstance(next(iter(container), None), torch.Tensor)
-        if len(container) <= _LENGTH or is_by_weight or all(type(item) in _VALUES for item in items):
-            return items
-        self.opaque.append(f"a long {type(container).__name__}")
-        return []
-
-    def _function(self, function: types.FunctionType) -> Iterator[Any]:
-        yield from (function.__defaults__, function.__kwdefaults__, vars(function))
-        outer = [self._variable(cell, "cell_contents") for cell in function.__closure__ or ()]
-        yield from outer
+    def _function(self, function: types.FunctionType) -> list[_Reached]:
+        code, label = function.__code__, function.__name__
+        defaults = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
+        own = [_Reached(value, name, name) for name, value in (*defaults, *(function.__kwdefaults__ or {}).items())]
+        own += self._attributes(vars(function), label)
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        outer = [self._variable(cell, name, name) for name, cell in cells]
         if not is_users(function):
-            return self._note_unless_pure(function)
-        instructions = list(_instructions(function.__code__))
-        for name in {each.argval for each in instructions if each.opname.endswith("_GLOBAL")}:
-            outer.append(self._global(function.__globals__, name))
-            if outer[-1] is _ABSENT and name in _IMPURE_BUILTINS:
+            self._note_unless_pure(function)
+            return own + outer
+        self.functions[label].append(function)
+        names = names_in(code)
+        for name in names.globals:
+            outer.append(self._variable(function.__globals__, name, name))
+            if outer[-1].value is _ABSENT and name in _IMPURE_BUILTINS:
                 self.opaque.append(name)
-        for name in {each.argval for each in instructions if each.opname == "IMPORT_NAME"}:
+        for name in names.imports:
             if name.partition(".")[0] not in _PURE:
                 self.opaque.append(name)
-            outer.append(sys.modules.get(name))
+            outer.append(_Reached(sys.modules.get(name), name, name))
         # Of the user's modules, only the attributes that it names.
-        words, opened = {each.argval for each in instructions if each.opcode in dis.hasname}, set()
-        for value in outer:
-            if isinstance(value, types.ModuleType) and is_users(value) and value not in opened:
-                opened.add(value)
-                outer += [self._global(vars(value), word) for word in words & vars(value).keys()]
-        yield from (value for value in outer if not (isinstance(value, types.ModuleType) and value in opened))
-        return None
+        opened = set()
+        for module, *_ in outer:
+            if isinstance(module, types.ModuleType) and is_users(module) and id(module) not in opened:
+                opened.add(id(module))
+                words = (names.mentioned & vars(module).keys()) | names.stored
+                outer += [self._variable(vars(module), word, f"{module.__name__}.{word}") for word in words]
+        return own + [each for each in outer if id(each.value) not in opened]
 
-    def _class(self, cls: type) -> list[Any]:
-        def names() -> list[str]:
-            return [name for name in vars(cls) if not name.startswith(("__", "_abc_"))]
+    def _class(self, cls: type) -> list[_Reached]:
+        saved = self.containers[id(cls)] = _ClassAttributes(cls, cls.__name__, "", is_attributes=True)
+        special = [item for item in vars(cls).items() if item[0].startswith("__") and item[0] != "__repr__"]
+        members = [*_pairs(saved.then), *(item for item in special if isinstance(item[1], types.FunctionType))]
+        bases = [_Reached(base, base.__name__, "") for base in cls.__bases__]
+        return bases + [_Reached(member, f"{cls.__name__}.{name}", name) for name, member in members]
 
-        def remove_others(kept: list[str]) -> None:
-            for name in set(names()) - set(kept):
-                delattr(cls, name)
-
-        methods = [vars(cls).get(name) for name in ("__init__", "__call__", "__getattr__", "__getitem__")]
-        return [*cls.__bases__, *methods, *(self._variable(cls, name) for name in self._save(names, remove_others))]
-
-    def _object(self, value: object) -> list[Any]:
-        kind, attributes = type(value), getattr(value, "__dict__", None)
-        package = _package(kind)
-        is_shared = package in _SHARED and not is_users(kind)
-        is_shared |= any(isinstance(each, threading.Thread) for each in (value, *(attributes or {}).values()))
-        if is_shared or (attributes is None and not is_users(kind)):
-            if package != "torch" or isinstance(value, Iterator):  # and not an op
+    def _object(self, reached: _Reached) -> list[_Reached]:
+        value, kind = reached.value, type(reached.value)
+        attributes = getattr(value, "__dict__", None)
+        if self._is_shared(value, attributes or {}) or (attributes is None and not is_users(kind)):
+            is_op = _package(kind) == "torch" and not isinstance(value, Iterator)
+            if not is_op and not isinstance(value, tuple):
                 self.opaque.append(f"a {kind.__name__}")
             return []
-        slots = [self._variable(value, name) for name in slots_of(value)]
-        return [attributes, *slots, kind]
+        label, quota = kind.__name__, _QUOTA if isinstance(value, nn.Module) else reached.quota
+        found = [self._variable(value, name, f"{label}.{name}")._replace(quota=quota) for name in slots_of(value)]
+        for each in () if attributes is None else self._attributes(attributes, label, quota):
+            is_registry = each.word in _REGISTRIES and type(each.value) in (dict, OrderedDict)
+            found += self._attributes(each.value, label) if is_registry else [each]
+        return [*found, _Reached(kind, label, "")]
 
-    def _hidden_state(self, value: Any) -> None:
+    def _is_shared(self, value: object, attributes: dict[str, Any]) -> bool:
+        kind = type(value)
+        if isinstance(value, nn.Module):
+            return _package(kind) == "snugfit"
+        if any(_package(base) in _SHARED_BASES for base in kind.__mro__):
+            return True
+        held = set(map(type, attributes.values()))
+        has_thread = any(issubclass(each, threading.Thread) for each in held)
+        if is_users(kind) or _package(kind) in _HOLDERS:
+            return has_thread and not self._into_threaded
+        is_machinery = _package(kind) in _SHARED or kind.__module__.startswith(("torch.distributed.", "torch._"))
+        return is_machinery or has_thread or not held.isdisjoint(_LOCKS)
+
+    def _generator_or_array(self, reached: _Reached) -> None:
+        value = reached.value
+
         def save(get: Callable[[], Any], put: Callable[[Any], object]) -> None:
-            self._save(lambda: [pickle.dumps(get())], lambda saved: put(pickle.loads(saved[0])))
-
-        def torch_state() -> Any:
-            with _torch.modes_off():
-                return value.get_state().numpy()
+            then = pickle.dumps(get())
+            self._save_hidden(reached, lambda: pickle.dumps(get()), lambda: put(pickle.loads(then)))
 
         match value:
             case torch.Generator():
-                save(torch_state, lambda state: value.set_state(torch.from_numpy(state)))
+                save(lambda: generator_state(value), functools.partial(set_generator_state, value))
             case random.Random() if not isinstance(value, random.SystemRandom):
                 save(value.getstate, value.setstate)
             case np.random.RandomState():
-                save(value.get_state, value.set_state)
+                save(lambda: value.get_state(legacy=False), value.set_state)
             case np.random.Generator():
                 save(lambda: value.bit_generator.state, functools.partial(setattr, value.bit_generator, "state"))
-            case np.ndarray() if value.nbytes <= _ARRAY_BYTES and not value.dtype.hasobject:
-                save(lambda: value, functools.partial(np.copyto, value))
+            case np.ndarray() if _is_small(value, reached.quota):
+                if value.flags.writeable:
+                    self._save_hidden(reached, value.tobytes, functools.partial(np.copyto, value, value.copy()))
+                else:  # it may still change through another view
+                    self._save_hidden(reached, value.tobytes, lambda: None)
             case _:
                 self.opaque.append(f"a {type(value).__name__}")
 
-    def _variable(self, owner: Any, name: str) -> Any:
-        """A class's attribute, a slot, or the content of a closure's cell."""
+    def _iterator(self, reached: _Reached) -> None:
+        iterator = reached.value
+        if isinstance(iterator, types.GeneratorType):  # its advance can be noticed, but not undone
+            self._save_hidden(reached, lambda: _position(iterator), lambda: None)
+            return
+        then, twin = _position(iterator), _twin(iterator)
 
-        def read() -> list[Any]:
-            try:
-                return [vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)]
-            except (KeyError, AttributeError, ValueError):
-                return [_ABSENT]
+        def rewind() -> None:
+            if type(iterator) in _SEQUENCE_ITERATORS and isinstance(then[-1], int):
+                iterator.__setstate__(then[-1])
+            if twin is not None and _position(iterator) != then:
+                for holder in (*self.containers.values(), *self._variables.values()):
+                    holder.replace(iterator, twin)  # type: ignore[attr-defined]
 
-        def write(saved: list[Any]) -> None:
-            delattr(owner, name) if saved[0] is _ABSENT else setattr(owner, name, saved[0])
+        self._save_hidden(reached, lambda: _position(iterator), rewind)
 
-        value = self._save(read, write)[0]
-        return None if isinstance(value, types.MemberDescriptorType) else value
+    def _variable(self, owner: Any, name: str, label: str) -> _Reached:
+        if (id(owner), name) not in self._variables:
+            self._variables[id(owner), name] = _Variable(owner, name, label)
+        return _Reached(self._variables[id(owner), name].then, label, name)
 
-    def _global(self, scope: dict[str, Any], name: str) -> Any:
-        def write(saved: list[Any]) -> None:
-            scope.pop(name) if saved[0] is _ABSENT else scope.update({name: saved[0]})
-
-        return self._save(lambda: [scope.get(name, _ABSENT)], write)[0]
-
-    def _save(self, read: Callable[[], list[Any]], write: Callable[[list[Any]], object]) -> list[Any]:
-        self._saved.append(_Saved(read, write, read()))
-        return self._saved[-1].then
+    def _save_hidden(self, reached: _Reached, read: Callable[[], Any], undo: Callable[[], object]) -> None:
+        self._hidden.append(_Hidden(Change(reached.label, "hidden", reached.value, reached.word, None, undo), read))
 
     def _note_unless_pure(self, code: Any) -> None:
         if _package(code) not in _PURE:
             self.opaque.append(code.__name__)
 
 
-_Cached = type(functools.cache(len))
+class _Container:
+    """A shallow copy. It goes through the built-in type's methods, because a subclass may forbid or extend them."""
+
+    def __init__(self, owner: Any, label: str, word: str, is_attributes: bool = False) -> None:
+        self._owner, self._label, self._word, self._is_attributes = owner, label, word, is_attributes
+        bases = (OrderedDict, dict, list, set, deque, bytearray)
+        self._base: Any = next((base for base in bases if isinstance(owner, base)), dict)
+        self._is_mapping = issubclass(self._base, dict)
+        self.then = self._read()
+
+    def changes(self) -> Iterator[Change]:
+        now = self._read()
+        if _are_same(now, self.then) or (self._base is set and set(now) == set(self.then)):
+            return
+        if not self._is_mapping:
+            yield Change(self._label, "items", self._owner, self._word, None, self._refill)
+            return
+        old, new = dict(_pairs(self.then)), dict(_pairs(now))
+        for key in old | new:
+            if not _is_same(new.get(key, _ABSENT), old.get(key, _ABSENT)):
+                yield self._change(key, functools.partial(self._write, key, old.get(key, _ABSENT)))
+        # A key that is put back comes last, and the order of hooks or of submodules matters.
+        if isinstance(self._owner, dict) and not _are_same([key for key in new if key in old], list(old)):
+            yield Change(self._label, "items", self._owner, self._word, None, self._reorder)
+
+    def replace(self, old: object, new: object) -> None:
+        if self._base is not set:
+            for key, item in _pairs(self._read()) if self._is_mapping else enumerate(self._read()):
+                if item is old:
+                    self._write(key, new)
+
+    def _change(self, key: Any, undo: Callable[[], object]) -> Change:
+        if self._is_attributes:
+            return Change(f"{self._label}.{key}", "variable", self._owner, key, None, undo)
+        name = key if isinstance(key, str) else None
+        return Change(_subscript(self._label, key), "items", self._owner, self._word, name, undo)
+
+    def _read(self) -> list[Any]:
+        """A mapping's keys and values alternate. One call into C reads it all, so no other thread gets in between."""
+        if self._is_mapping:
+            return list(itertools.chain.from_iterable(self._base.items(self._owner)))
+        return list(self._base.__iter__(self._owner))
+
+    def _write(self, key: Any, value: Any) -> None:
+        if value is not _ABSENT:
+            self._base.__setitem__(self._owner, key, value)
+        elif self._base.__contains__(self._owner, key):
+            self._base.__delitem__(self._owner, key)
+
+    def _refill(self) -> None:
+        self._base.clear(self._owner)
+        (set.update if self._base is set else self._base.extend)(self._owner, self.then)
+
+    def _reorder(self) -> None:
+        for key in self.then[::2]:
+            if self._base.__contains__(self._owner, key):
+                value = self._base.__getitem__(self._owner, key)
+                self._write(key, _ABSENT)
+                self._write(key, value)
+
+
+class _ClassAttributes(_Container):
+    def _read(self) -> list[Any]:
+        items = list(vars(self._owner).items())
+        return [each for item in items if not item[0].startswith(("__", "_abc_")) for each in item]
+
+    def _write(self, key: Any, value: Any) -> None:
+        delattr(self._owner, key) if value is _ABSENT else setattr(self._owner, key, value)
+
+
+class _Variable:
+    """A global, a slot, or the content of a closure's cell."""
+
+    def __init__(self, owner: Any, name: str, label: str) -> None:
+        self._owner, self._name, self._label = owner, name, label
+        self._attribute = "cell_contents" if isinstance(owner, types.CellType) else name
+        self.then = self._read()
+
+    def changes(self) -> Iterator[Change]:
+        if not _is_same(self._read(), self.then):
+            yield Change(self._label, "variable", self._owner, self._name, None, lambda: self._write(self.then))
+
+    def replace(self, old: object, new: object) -> None:
+        if self._read() is old:
+            self._write(new)
+
+    def _read(self) -> Any:
+        if type(self._owner) is dict:
+            return self._owner.get(self._name, _ABSENT)
+        try:
+            return object.__getattribute__(self._owner, self._attribute)
+        except (AttributeError, ValueError):
+            return _ABSENT
+
+    def _write(self, value: Any) -> None:
+        if type(self._owner) is dict:
+            self._owner.pop(self._name, None) if value is _ABSENT else self._owner.update({self._name: value})
+        elif value is _ABSENT:
+            object.__delattr__(self._owner, self._attribute)
+        else:
+            object.__setattr__(self._owner, self._attribute, value)
+
+
+class _Hidden:
+    def __init__(self, change: Change, read: Callable[[], Any]) -> None:
+        self._change, self._read, self._then = change, read, read()
+
+    def changes(self) -> Iterator[Change]:
+        if self._read() != self._then:
+            yield self._change
+
+
+class Names(NamedTuple):
+    """What some code names. String constants count as names, since they may be keys."""
+
+    globals: frozenset[str]
+    imports: frozenset[str]
+    mentioned: frozenset[str]
+    stored: frozenset[str]  # the globals, attributes and cells that it binds or deletes
+    near_item_stores: frozenset[str]  # on a line such as `a[i] = b` or `a += b`
+    near_mutators: frozenset[str]  # on a line such as `a.append(b)`
+
+
+_names: weakref.WeakKeyDictionary[types.CodeType, dict[bool, Names]] = weakref.WeakKeyDictionary()
+
+
+def names_in(code: types.CodeType, with_nested: bool = True) -> Names:
+    known = _names.setdefault(code, {})
+    if with_nested not in known:
+        known[with_nested] = _find_names(list(_instructions(code) if with_nested else dis.get_instructions(code)))
+    return known[with_nested]
+
+
+def _find_names(instructions: list[dis.Instruction]) -> Names:
+    def line(instruction: dis.Instruction) -> int | None:
+        return instruction.positions.lineno if instruction.positions else None
+
+    def names(where: Callable[[dis.Instruction], bool]) -> frozenset[str]:
+        return frozenset(each.argval for each in instructions if isinstance(each.argval, str) and where(each))
+
+    def near(where: Callable[[dis.Instruction], bool]) -> frozenset[str]:
+        lines = set(map(line, filter(where, instructions)))
+        return names(lambda each: line(each) in lines)
+
+    def stores_item(instruction: dis.Instruction) -> bool:
+        is_in_place = instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("=")
+        return is_in_place or instruction.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
+
+    return Names(
+        globals=names(lambda each: each.opname.endswith("_GLOBAL")),
+        imports=names(lambda each: each.opname == "IMPORT_NAME"),
+        mentioned=names(lambda each: True),
+        stored=names(lambda each: each.opname.startswith(("STORE", "DELETE")) and "FAST" not in each.opname),
+        near_item_stores=near(stores_item),
+        near_mutators=near(lambda each: isinstance(each.argval, str) and each.argval in MUTATORS),
+    )
+
+
+def is_users(code: Any) -> bool:
+    """Whether a module, class or function comes from outside the installed libraries, whose globals are no settings."""
+    if isinstance(code, types.FunctionType | types.FrameType):  # a wrapper's `__module__` is that of what it wraps
+        name = (code.f_globals if isinstance(code, types.FrameType) else code.__globals__).get("__name__")
+    else:
+        name = code.__name__ if isinstance(code, types.ModuleType) else getattr(code, "__module__", None)
+    return isinstance(name, str) and _is_users_module(name)
+
+
+def slots_of(value: Any) -> list[str]:
+    """The attributes of an object of the user's that no `__dict__` shows."""
+    classes = filter(is_users, type(value).__mro__)
+    return [name for cls in classes for name, each in vars(cls).items() if isinstance(each, types.MemberDescriptorType)]
+
+
+def generator_state(generator: torch.Generator) -> bytes:
+    with plain_torch():
+        return generator.get_state().numpy().tobytes()
+
+
+def set_generator_state(generator: torch.Generator, state: bytes) -> None:
+    with plain_torch():
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+@functools.cache
+def _is_users_module(name: str) -> bool:
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return name == "__main__" or bool(file and not any(Path(file).is_relative_to(each) for each in _INSTALLED))
+
+
+def _decorated_methods(cls: object) -> list[_Reached]:
+    """Those of a library's model, since a decorator may be a cache."""
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        return []
+    return [
+        _Reached(member, f"{base.__name__}.{name}", name)
+        for base in cls.__mro__
+        if _package(base) != "torch"
+        for name, member in vars(base).items()
+        if isinstance(member, types.FunctionType | _Cached | staticmethod | classmethod)
+        and hasattr(getattr(member, "__func__", member), "__wrapped__")
+    ]
+
+
+def _is_small(array: np.ndarray, quota: int) -> bool:
+    return array.nbytes <= min(_ARRAY_BYTES, quota * _ARRAY_BYTES_PER_OBJECT) and not array.dtype.hasobject
+
+
+def _position(iterator: Any) -> tuple[Any, ...]:
+    """Comparable with an earlier one. For an iterator over a sequence it ends with the index, if there is one."""
+    if isinstance(iterator, types.GeneratorType):
+        frame = iterator.gi_frame
+        values = list(frame.f_locals.values()) if frame else []
+        return frame and frame.f_lasti, *(repr(each) if type(each) in _VALUES else id(each) for each in values)
+    if isinstance(iterator, itertools.count):
+        return (repr(iterator),)
+    if isinstance(iterator, itertools.cycle):
+        source, saved, _ = _parts_of_cycle(iterator)
+        return len(saved), operator.length_hint(source)
+    return operator.length_hint(iterator), *iterator.__reduce__()[2:]
+
+
+def _twin(iterator: Any) -> Any:
+    """An iterator at the same position, to take the place of one that cannot be rewound. None if there is none."""
+    if isinstance(iterator, itertools.count):
+        with contextlib.suppress(ValueError):
+            return itertools.count(*ast.literal_eval(f"[{repr(iterator).removeprefix('count(')[:-1]}]"))
+        return None
+    if not isinstance(iterator, itertools.cycle):
+        return copy.copy(iterator)
+    source, saved, is_complete = _parts_of_cycle(iterator)
+    if type(source) not in _SEQUENCE_ITERATORS:
+        return None
+    twin: Any = itertools.cycle(copy.copy(source))
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        twin.__setstate__((list(saved), is_complete))
+    return twin
+
+
+def _parts_of_cycle(cycle: Any) -> tuple[Any, list[Any], bool]:
+    """Raises from Python 3.14 on, where a cycle is opaque."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        _, (source,), (saved, is_complete) = cycle.__reduce__()
+    return source, saved, is_complete
 
 
 def _package(code: Any) -> str:
@@ -238,6 +566,18 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
         yield from (
             _instructions(instruction.argval) if isinstance(instruction.argval, types.CodeType) else [instruction]
         )
+
+
+def _pairs(items: list[Any]) -> Iterator[tuple[Any, Any]]:
+    return zip(items[::2], items[1::2], strict=True)
+
+
+def _subscript(label: str, key: object) -> str:
+    return f"{label}[{key!r}]" if type(key) in _VALUES else f"{label}[...]"
+
+
+def _are_same(now: list[Any], then: list[Any]) -> bool:
+    return len(now) == len(then) and (all(map(operator.is_, now, then)) or all(map(_is_same, now, then)))
 
 
 def _is_same(now: object, then: object) -> bool:
