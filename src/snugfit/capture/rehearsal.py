@@ -33,6 +33,7 @@ from snugfit.capture.snapshot import (
 
 _PYTHON_GENERATOR: Any = random.random.__self__  # type: ignore[attr-defined]
 _NUMPY_GENERATOR: Any = np.random.random.__self__  # type: ignore[attr-defined]
+_NumpyFunction: Any = type(np.random.random)
 _NUMPY_DRAWS = {name for name in dir(np.random.RandomState) if not name.startswith(("_", "get_"))}
 _TORCH_DRAWS = re.compile(
     "rand|dropout|bernoulli|normal|uniform|nomial|poisson|exponential|geometric|cauchy|standard_gamma|dirichlet|rrelu"
@@ -90,11 +91,11 @@ class _Run:
         self._outer: Any = sys.getprofile()
         # A profiler written in C could not be put back. Without events, whatever is in doubt is left alone.
         self._profile: Any = self._on_event if self._outer is None or callable(self._outer) else None
-        if self._profile:
+        if self._profile is not None:
             sys.setprofile(self._profile)
 
     def stop(self) -> None:
-        if self._profile:
+        if self._profile is not None:
             sys.setprofile(self._outer)
         self._profile = None
 
@@ -348,7 +349,7 @@ def _may_draw_from_numpy(frame: FrameType) -> bool:
     """NumPy's functions cause no profile events, so the code that calls them has to be known by its names."""
     code = frame.f_code
     functions: Iterator[Any] = (frame.f_globals.get(name) for name in code.co_names)
-    if any(type(each) is type(np.random.random) and each.__self__ is _NUMPY_GENERATOR for each in functions):
+    if any(type(each) is _NumpyFunction and each.__self__ is _NUMPY_GENERATOR for each in functions):
         return True
     names = (*code.co_names, *code.co_varnames, *code.co_freevars)
     return not _NUMPY_DRAWS.isdisjoint(names) and any("rand" in name or "rng" in name for name in names)
