@@ -4,8 +4,7 @@
 long as the kernel. The binding behind `torch.mm` does neither.
 """
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ BINDINGS: dict[OpOverload, Callable[..., Any]] = {
 
 
 def binding(op: OpOverload) -> Callable[..., Any]:
-    """A function that does what the op does. Call it with `function_modes_off`, or a mode could take it for its own."""
+    """A function that does what the op does."""
     return BINDINGS.get(op, op._op)
 
 
@@ -56,9 +55,14 @@ def _overloads_of(name: str) -> _Namespace:
 
 aten = _Namespace(_overloads_of)  # stands in for `torch.ops.aten`
 
-_NO_CONTEXT = contextlib.nullcontext()
 
+def resume(code: Iterator[Any]) -> Any:
+    """Run generated code up to its next `yield`, if any. Its ops already hold what autocast, modes and autograd do.
 
-def function_modes_off() -> Any:
-    """A context in which no `TorchFunctionMode` sees calls."""
-    return torch._C.DisableTorchFunction() if torch._C._len_torch_function_stack() else _NO_CONTEXT
+    Version counters still rise, and views still share them.
+    """
+    with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowAutograd():
+        if not torch._C._len_torch_function_stack():
+            return next(code, None)
+        with torch._C.DisableTorchFunction():  # a mode would take a binding for the model's own call
+            return next(code, None)

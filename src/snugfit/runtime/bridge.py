@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from snugfit import _torch
-from snugfit._torch.bindings import function_modes_off
+from snugfit._torch.bindings import resume
 from snugfit._torch.distributed import wants_gradient
 from snugfit.capture.pipeline import Capture
 from snugfit.errors import BudgetError, PlanError, RankMismatchError
@@ -74,8 +74,8 @@ class Run:
     def forward(self, device: torch.device) -> Sequence[Any]:
         """The outputs, attached to autograd."""
         blas.make_room(device)
-        with torch.no_grad(), _torch.autocast_off(), function_modes_off():
-            outputs = [out.detach() if isinstance(out, Tensor) else out for out in next(self._code)]
+        with torch.no_grad():
+            outputs = [out.detach() if isinstance(out, Tensor) else out for out in resume(self._code)]
         if not self.routine.stages:
             return outputs
         self.is_waiting = True
@@ -153,13 +153,12 @@ class Run:
         slots = self.routine.stages[stage]
         if stage and self._saved:
             self._saved.check_stage(stage)
-        with _torch.autocast_off(), function_modes_off():
-            next(self._code)
-            gradients = [self._gradient(slot, local) for slot, local in zip(slots, self._finished, strict=True)]
-            self._finished.clear()
-            if stage == len(self.routine.stages) - 1:
-                next(self._code, None)
-                self.release()
+        resume(self._code)
+        gradients = [self._gradient(slot, local) for slot, local in zip(slots, self._finished, strict=True)]
+        self._finished.clear()
+        if stage == len(self.routine.stages) - 1:
+            resume(self._code)
+            self.release()
         return gradients
 
     def _gradient(self, slot: Slot, local: Tensor) -> Tensor | None:
