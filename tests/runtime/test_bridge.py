@@ -112,3 +112,13 @@ def test_an_output_that_is_returned_twice_is_one_tensor_and_may_be_scaled_in_pla
     first /= 3
     first.backward()
     oracle.assert_close(model.bias.grad, torch.ones(4))
+
+
+def test_autograd_sees_that_the_step_changed_an_input():
+    x, scale = torch.randn(3, 4), torch.ones((), requires_grad=True)
+    step, reference = pair(nn.Linear(4, 4), x, forward=lambda model, x: model(x.mul_(2)))
+    for run in (step, lambda x: reference(x.mul_(2))):
+        earlier = (scale * x).sum()
+        run(x)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            earlier.backward()

@@ -58,6 +58,17 @@ def test_only_the_oldest_calls_make_room():
         losses[0].backward()
 
 
+def test_a_backward_may_end_at_the_output_of_a_call_that_made_room():
+    model, x = models.mlp(32, 256, 256, 32), torch.randn(512, 32, requires_grad=True)
+    step = oracle.compile_tight(model, (x,), forward=squares, backend="eager", optimizer=None)
+    evicted, latest = step(x.detach().requires_grad_()), step(x)
+    factor, gradient = torch.autograd.grad(3 * evicted + latest, [evicted, x])
+    assert factor == 3
+    oracle.assert_close(gradient, *torch.autograd.grad(squares(model, x), x))
+    with pytest.raises(snugfit.BudgetError):
+        evicted.backward()
+
+
 @pytest.mark.parametrize("ending", ["error", "some weights"])
 def test_a_backward_that_stops_early_holds_no_memory_in_the_next_step(ending):
     step, _, batch = tight_step()

@@ -11,27 +11,31 @@ from snugfit.cost.kernels import PRODUCT_BLOCK, WIDE_PRODUCT
 
 
 def mm(left: Tensor, right: Tensor) -> Tensor:
-    if not _suits_one_dnn(left, right):
+    weight = right.t()
+    if not _suits_one_dnn(left, right, weight):
         return torch.mm(left, right)
-    if left.is_contiguous() or len(left) <= PRODUCT_BLOCK:
-        return one_dnn_linear(left, right.t(), None)
+    if left.is_contiguous() or left.shape[0] <= PRODUCT_BLOCK:
+        return one_dnn_linear(left, weight, None)
     return addmm_(left.new_zeros(len(left), right.shape[1]), left, right)
 
 
 def addmm(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    if _suits_one_dnn(left, right) and left.is_contiguous() and bias.shape == right.shape[1:] and bias.is_contiguous():
-        return one_dnn_linear(left, right.t(), bias)
+    weight = right.t()
+    is_one_row = bias.shape == (right.shape[1],) and bias.is_contiguous()
+    if is_one_row and left.is_contiguous() and _suits_one_dnn(left, right, weight):
+        return one_dnn_linear(left, weight, bias)
     return torch.addmm(bias, left, right)
 
 
 def addmm_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    if not _suits_one_dnn(left, right):
+    weight = right.t()
+    if not _suits_one_dnn(left, right, weight):
         return total.addmm_(left, right)
     for part, rows in zip(total.split(PRODUCT_BLOCK), left.split(PRODUCT_BLOCK), strict=True):
-        part += one_dnn_linear(rows, right.t(), None)
+        part += one_dnn_linear(rows, weight, None)
     return total
 
 
-def _suits_one_dnn(left: Tensor, right: Tensor) -> bool:
-    is_dense = right.is_contiguous() or right.t().is_contiguous()
+def _suits_one_dnn(left: Tensor, right: Tensor, transposed_right: Tensor) -> bool:
+    is_dense = right.is_contiguous() or transposed_right.is_contiguous()
     return is_dense and (left.is_contiguous() or right.shape[1] >= WIDE_PRODUCT)

@@ -4,6 +4,9 @@ A single `autograd.Function` would return all gradients at its end, and so hold 
 accumulation. Instead there is a chain of functions, linked by empty tensors. The last one gives the outputs. Each of
 the others resumes the code until it has a few more gradients and returns them, and autograd accumulates those, hooks
 and all, before it moves on to the next.
+
+Autograd holds the outputs' gradients until their function returns. Where those are scalars, as for a loss, that costs
+nothing, and so the same function also returns the first few gradients.
 """
 
 import copy
@@ -49,13 +52,13 @@ class Run:
         self.is_waiting = False
         self.eviction: BudgetError | None = None
         self.earlier: list[weakref.ref[Run]] = []  # the calls that waited when this one began
+        self.node: Callable[[], Any] = lambda: None  # the outputs' autograd node, while it lives
         self._tensors = tensors
         self._tangents: list[Tensor | None] = []
         self._finished: list[Tensor] = []
         self._reached: set[Slot] = set()
         self._output_specs: list[Spec | None] = []
         self._saved: SavedTensors | None = None
-        self._node: Callable[[], Any] = lambda: None
         # As in eager, backward reads the memory that forward did, even if `.data` is given other memory in between.
         self._memory: dict[Owned, Tensor] = {}
         weights, inputs, constants = {}, {}, {}
@@ -83,11 +86,16 @@ class Run:
         for index in self.routine.watched_outputs:
             self._memory[index] = outputs[index].detach()
         self._saved = SavedTensors(self.routine, self._memory)
+        return self._attach(outputs, device)
+
+    def _attach(self, outputs: list[Any], device: torch.device) -> Sequence[Any]:
+        leaves = {stage: [self._tensors[slot] for slot in slots] for stage, slots in enumerate(self.routine.stages)}
+        are_scalars = all(outputs[at].ndim == 0 and outputs[at].device == device for at in self.capture.reached_by)
+        first_leaves = leaves.pop(0) if are_scalars else []
         link = torch.empty(0, device=device)
-        for index, slots in reversed(list(enumerate(self.routine.stages))):
-            link = _Stage.apply(self, index, link, *map(self._tensors.__getitem__, slots))
-        self._node = weakref.ref(link.grad_fn)
-        return _Outputs.apply(self, outputs, link)  # type: ignore[no-any-return]
+        for stage in reversed(leaves):
+            link = _Stage.apply(self, stage, link, *leaves[stage])
+        return _Outputs.apply(self, outputs, link, *first_leaves)  # type: ignore[no-any-return]
 
     def evict(self, error: BudgetError) -> None:
         """Free what was saved for backward, which will then raise the error."""
@@ -123,13 +131,18 @@ class Run:
             raise PlanError("a compiled step has no second derivative, so create_graph=True cannot pass through it")
         # Autograd runs the latest call first. It must not start if an earlier one of the same backward cannot follow.
         for run in (self, *(each() for each in self.earlier)):
-            if run and run.eviction and (node := run._node()) and (run is self or _torch.will_run(node)):
+            if run and run.eviction and (run is self or run._will_resume()):
                 raise copy.copy(run.eviction)
         if not self.is_waiting:
             raise PlanError(
                 "backward has already run through this call, and freed its tensors as planned: retain_graph is not "
                 "supported. Add the losses and call backward once"
             )
+
+    def _will_resume(self) -> bool:
+        """Whether the running backward passes through this call, and does not just end at its outputs."""
+        node = self.node()
+        return node is not None and _torch.will_run(node) and any(self._wanted())
 
     def _used_by_any(self, ranks: Ranks, used: list[int]) -> list[int]:
         """A gradient is the sum over ranks, whichever of them used the output."""
@@ -143,7 +156,7 @@ class Run:
 
     def _wanted(self) -> Iterator[bool]:
         """For each gradient, whether the running backward asks for it."""
-        stage = self._node()
+        stage = self.node()
         while stage is not None:
             stage, *leaves = (node for node, _ in stage.next_functions)
             yield from map(wants_gradient, leaves)
@@ -170,8 +183,9 @@ class Run:
 
 class _Outputs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Run, outputs: list[Any], link: Tensor) -> tuple[Any, ...]:
-        ctx.run, ctx.link = run, link.detach()
+    def forward(ctx: Any, run: Run, outputs: list[Any], link: Tensor, *leaves: Tensor) -> tuple[Any, ...]:
+        run.node = weakref.ref(ctx)
+        ctx.run, ctx.link, ctx.is_first_stage = run, link.detach(), bool(leaves)
         ctx.set_materialize_grads(False)
         reached_by = run.capture.reached_by
         ctx.mark_non_differentiable(
@@ -183,7 +197,9 @@ class _Outputs(torch.autograd.Function):
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Any, ...]:
         ctx.run.receive(tangents)
         blas.make_room(ctx.link.device)
-        return None, None, ctx.link  # on the step's device, so that the whole chain runs on that device's thread
+        gradients = ctx.run.gradients(0) if ctx.is_first_stage else ()
+        # The link is on the step's device, so that the whole chain runs on that device's thread.
+        return None, None, ctx.link, *gradients
 
 
 class _Stage(torch.autograd.Function):
