@@ -64,3 +64,21 @@ def test_a_mode_has_its_effect_once():
     step = snugfit.compile(model, (x,), forward=forward, backend="eager")
     with DoublingProducts():
         oracle.assert_same_backward(step, reference, x, forward=forward)
+
+
+def test_a_custom_op_may_use_autograd_inside():
+    def slope(x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad(x.sin().sum(), x)[0]
+
+    def forward(model, x):
+        return model(torch.ops.snugfit_tests.slope(x)).sum()
+
+    torch.library.define("snugfit_tests::slope", "(Tensor x) -> Tensor")
+    torch.library.impl("snugfit_tests::slope", "cpu", slope)
+    torch.library.register_fake("snugfit_tests::slope", torch.empty_like)
+    model, x = nn.Linear(4, 4), torch.randn(3, 4)
+    reference = copy.deepcopy(model)
+    step = snugfit.compile(model, (x,), forward=forward, backend="eager")
+    oracle.assert_same_backward(step, reference, x, forward=forward)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+
+from snugfit._torch import OpOverload, autocast_off
 
 # A binding chooses among an op's overloads by its arguments. Given those of an overload here, it chooses that one.
 _FUNCTIONS = (
@@ -57,12 +58,17 @@ aten = _Namespace(_overloads_of)  # stands in for `torch.ops.aten`
 
 
 def resume(code: Iterator[Any]) -> Any:
-    """Run generated code up to its next `yield`, if any. Its ops already hold what autocast, modes and autograd do.
+    """Run generated code up to its next `yield`, if any, without autocast or any `TorchFunctionMode`.
 
-    Version counters still rise, and views still share them.
+    Its ops already hold the effect of both, and a mode would take a binding for the model's own call. Autograd's
+    dispatch keys stay on, since a custom op may use autograd inside.
     """
-    with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowAutograd():
-        if not torch._C._len_torch_function_stack():
+    modes = []
+    while torch._C._len_torch_function_stack():
+        modes.append(torch._C._pop_torch_function_stack())
+    try:
+        with autocast_off():
             return next(code, None)
-        with torch._C.DisableTorchFunction():  # a mode would take a binding for the model's own call
-            return next(code, None)
+    finally:
+        while modes:
+            torch._C._push_on_torch_function_stack(modes.pop())
