@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers as hf
+from safetensors.torch import save_model
 from torch import Tensor, nn
 
 from tests.support import zoo
@@ -43,7 +44,7 @@ OWN_SETTINGS: dict[str, dict[str, Any]] = {
     | _all(8, "q_lora_rank kv_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim"),
     "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 4},
     "mobilebert": _all(16, "embedding_size intra_bottleneck_size"),
-    "longformer": {"attention_window": 4},
+    "longformer": {"attention_window": 4, "num_hidden_layers": 1},
     "m2m_100": {"encoder_layers": 4, "decoder_layers": 2},  # enough for LayerDrop to skip some within three steps
     "whisper": {"max_source_positions": 20, "apply_spec_augment": True},
     "llava": {"text_config": TEXT, "vision_config": VISION, "image_token_index": IMAGE_TOKEN},
@@ -133,7 +134,9 @@ def sentence_ranker(_architecture: str) -> nn.Module:
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
     with tempfile.TemporaryDirectory() as folder:  # the library builds only from saved models
-        hf.AutoModel.from_config(tiny_config("bert")).save_pretrained(folder)
+        bert = hf.AutoModel.from_config(tiny_config("bert"))
+        bert.config.save_pretrained(folder)
+        save_model(bert, f"{folder}/model.safetensors")  # `save_pretrained` would write on rank 0 alone
         hf.BertTokenizer().save_pretrained(folder)
         return MultipleNegativesRankingLoss(SentenceTransformer(folder, device="cpu", local_files_only=True))
 

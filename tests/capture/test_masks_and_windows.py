@@ -108,6 +108,16 @@ def test_trains_like_eager_on_inductor(name):
     train_against_eager(None, name, "inductor", width=128, length=32)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*COMMON, "put a number"])
+def test_trains_like_eager_on_a_gpu(name):
+    reference, example = Mixer(name), batch(4, 12)
+    model, on_gpu = copy.deepcopy(reference).cuda(), {key: value.cuda() for key, value in example.items()}
+    reference(**example).backward()
+    oracle.compile_tight(model, (), on_gpu, backend="eager")(**on_gpu).backward()
+    oracle.assert_same_gradients(model.cpu(), reference)
+
+
 @pytest.mark.parametrize("name", COMMON)
 def test_trains_like_eager_in_chunks_of_the_batch(name):
     with chunking("batch"):

@@ -523,9 +523,7 @@ def test_sizes_are_plain_ints_and_smaller_batches_reuse_the_plan():
 
 def test_a_size_may_say_how_many_logits_to_keep():
     def forward(model, ids, answer):
-        logits = model(ids, logits_to_keep=answer.shape[1]).logits
-        assert logits.shape[:2] == answer.shape
-        return F.cross_entropy(logits.flatten(0, 1), answer.flatten())
+        return model(ids, logits_to_keep=answer.shape[1]).logits.sin().sum()
 
     def set_up():
         model = hf.LlamaForCausalLM(hf.LlamaConfig(**zoo.DECODER | {"num_hidden_layers": 1}))

@@ -136,8 +136,11 @@ class _MaskedPuts:
         index = _MaskIndex.of(x, indices)
         if index is None or values.dtype != x.dtype or values.numel() == 0:
             return NotImplemented
-        spread = index.spread(x, values.to(x.device))
-        result = torch.where(index.broadcast(x), x + spread if accumulate else spread, x)
+        if values.ndim == 0 and values.device != x.device and not accumulate:  # a copy would wait for the device
+            result = x.masked_fill(index.broadcast(x), values)
+        else:
+            spread = index.spread(x, values.to(x.device))
+            result = torch.where(index.broadcast(x), x + spread if accumulate else spread, x)
         like = torch.empty_like(x)
         return result if result.stride() == like.stride() else aten.copy(like, result)
 

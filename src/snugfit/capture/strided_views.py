@@ -30,6 +30,7 @@ def as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], storage_of
         for at, dim in enumerate(order):
             count, step, inner = size[dim], stride[dim], _span(size, stride, order[at + 1 :])
             if inner > step:
+                _fix_sizes_for_backward(x)
                 view = view[..., : (count - 1) * step + inner].unfold(-1, inner, step)
             elif count * step <= view.shape[-1]:
                 view = view[..., : count * step].unflatten(-1, (count, step))
@@ -40,6 +41,13 @@ def as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], storage_of
     for dim in sorted(set(range(len(size))) - set(order)):
         view = view.unsqueeze(dim)
     return view
+
+
+def _fix_sizes_for_backward(x: Tensor) -> None:
+    """The `arange` in backward ties the graph to these sizes. Until then, symbols would only make capture slow."""
+    if x.requires_grad:
+        for size in x.shape:
+            int(size)
 
 
 def _by_stride(shape: Sequence[int], stride: Sequence[int]) -> list[int]:
