@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.capture import recorder
+from snugfit.capture.tape import tracer
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,6 @@ def test_a_step_past_the_limit_is_refused_as_soon_as_it_gets_there(monkeypatch):
         while True:
             x = model(x)
 
-    monkeypatch.setattr(recorder, "MOST_NODES", 100)
+    monkeypatch.setattr(tracer, "MOST_OPS", 100)
     with pytest.raises(snugfit.CaptureError, match="more than 100 ops"):
         snugfit.plan(torch.nn.Linear(4, 4), (torch.ones(2, 4),), forward=endless)

@@ -1,5 +1,6 @@
 """The public entry: what each function checks, and which part of the pipeline it runs."""
 
+import contextlib
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from snugfit import options
 from snugfit.capture.call import BatchDims, Call
-from snugfit.capture.decompositions import exact_decompositions
+from snugfit.capture.calling import Caller, OneDevice, OnPaper
 from snugfit.capture.forward_graph import forward_graph
-from snugfit.capture.pipeline import Request, record_forward
-from snugfit.capture.state import ModelState
+from snugfit.capture.pipeline import Request
+from snugfit.capture.stand_in_kernels import as_on_a_gpu
 from snugfit.cost.cluster import Cluster
 from snugfit.cost.optimizer import GivenOptimizer
 from snugfit.emit.regions import Boundary, RegionCodeGen, canonical
@@ -99,14 +100,18 @@ def plan(
     model, call = original(model), options.example_call(args, kwargs)
     given = options.Given(memory, forward, optimizer, None, batch_dims, pin, None, batch)
     chosen = options.on_paper(model, call, cluster, given)
-    forward, shapes, dims, rows = forward or _plain_forward, call.shapes, None, 1
+    shapes, dims, rows = call.shapes, None, 1
     if chosen.cluster.shape:
         own = LocalBatch.of(call, chosen.batch_dims)
         own.check_rows([own.rows])
         shapes, dims, rows = own.with_rows(own.rows * chosen.cluster.size), own.dims, own.rows
-    return Pipeline(chosen, Alone()).plan(
-        Request(model, forward, ModelState(model, forward), call.form, shapes, dims), rows
-    )
+    caller = Caller(model, forward or _plain_forward)
+    is_absent = chosen.cluster.device.type != options.device_of(model.parameters(), call.form).type
+    with as_on_a_gpu() if is_absent else contextlib.nullcontext():
+        take, tape = caller.rehearse(call, shapes, dims, OneDevice() if dims is None else OnPaper())
+    take.abandon()
+    request = Request(model, caller.state, call.form, shapes, tape, dims, for_absent_gpu=is_absent)
+    return Pipeline(chosen, Alone()).plan(request, rows)
 
 
 def trace(model: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> fx.GraphModule:
@@ -119,16 +124,10 @@ def trace(model: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] 
     model = original(model)
     signature = inspect.signature(model.forward)
     options.example_call(args, kwargs)
-    with torch.enable_grad():
-        call = Call.of(*canonical(signature, args, kwargs or {}))
-    request = Request(
-        model, _plain_forward, ModelState(model, _plain_forward), options.off_meta(call.form, model), call.shapes
-    )
-    recording = record_forward(request, exact_decompositions())
-    graph = forward_graph(recording)
-    graph.set_codegen(
-        RegionCodeGen(Boundary(signature, call.form, call.shapes, recording.structure), recording.selective)
-    )
+    call = Call.of(*canonical(signature, args, kwargs or {}))
+    call = call._replace(form=options.off_meta(call.form, model))
+    graph, structure, selective = forward_graph(Caller(model, _plain_forward), call)
+    graph.set_codegen(RegionCodeGen(Boundary(signature, call.form, call.shapes, structure), selective))
     return fx.GraphModule(model, graph)
 
 

@@ -23,3 +23,12 @@ def borrowed_generator(device: torch.device) -> Iterator[torch.Generator]:
         yield generator
     finally:
         generator.set_state(state)
+
+
+def state_of(generator: torch.Generator) -> bytes:
+    """As bytes, which unlike a tensor take nothing of the budget."""
+    return generator.get_state().numpy().tobytes()
+
+
+def set_state(generator: torch.Generator, state: bytes) -> None:
+    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

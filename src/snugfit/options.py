@@ -74,9 +74,8 @@ def check_module(model: nn.Module) -> None:
 def off_meta(form: CallForm, model: nn.Module) -> CallForm:
     """An example on `meta` stands for one on the model's device."""
     device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), torch.device("cpu"))
-    return replace(
-        form, inputs=tuple(each._replace(device=device) if each.device.type == "meta" else each for each in form.inputs)
-    )
+    inputs = (each._replace(device=device) if each.device.type == "meta" else each for each in form.inputs)
+    return form._replace(inputs=tuple(inputs))
 
 
 def check_model(model: nn.Module) -> None:

@@ -58,8 +58,7 @@ class Pipeline:
     is_first: bool = True
 
     def plan(self, request: Request, rows: int) -> Plan:
-        is_absent = self.given.cluster.device.type != self._device(request).type
-        return self._plan(replace(request, for_absent_gpu=is_absent), rows, None).plan
+        return self._plan(request, rows, None).plan
 
     def program(self, request: Request, rows: int) -> Program:
         """Also builds a lazy model, and lays the weights out as the plan wants them."""
@@ -97,6 +96,9 @@ class Pipeline:
             shares=prospect.sharded.shares,
             output_splits=proposal.problem.space.output_splits if proposal else (),
             resident=prospect.resident,
+            input_orders=tuple(
+                (each.slot, each.order) for each in request.tape.sources if each.is_copied and each.order
+            ),
             kept=kept.keys,
         )
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from snugfit import lazy
 from snugfit.capture.pipeline import Request
+from snugfit.capture.snapshot import Snapshot
 from snugfit.cost.cluster import Cluster
 from snugfit.cost.kernels import Costs
 from snugfit.cost.optimizer import OptimizerProfile
@@ -33,15 +34,16 @@ class Prospector:
 
     def __post_init__(self) -> None:
         outline, advice = self.step.outline(), "All need one model, mode and flags"
-        self.ranks.require_same("what their models compute", outline, advice)
+        self.ranks.require_same("what their models compute", [*outline, f"sizes {self.step.sizes}"], advice)
         facts = self.step.sizes, self.request.batch_dims, self.rows, self.given.backend, self.given.cluster.device.type
         self.digest = digest([*outline, repr(facts), repr(self.request.for_absent_gpu)])
         state, on_gpu = self.request.state, self.given.cluster.device.type == "cuda"
         wholes, trained = parameter_specs(self.step), state.parameters.keys() & self.trained
+        kept = Snapshot(self.request.model)
         try:
             self._optimizer = OptimizerProfile(self.given.optimizer, state.parameters, wholes, trained, on_gpu)
         finally:  # a model that makes its own optimizer may also have stored it
-            state.restore()
+            kept.restore()
 
     def searched(self, meshes: list[Cluster], pins: Mapping[str, WeightDims]) -> list[Prospect]:
         if self.request.batch_dims is None:

@@ -14,9 +14,9 @@ from torch.nn import functional as F
 from torch.utils import _pytree as pytree
 
 from snugfit.capture.call import Call
+from snugfit.capture.calling import Caller, OneDevice
 from snugfit.capture.decompositions import decompositions
 from snugfit.capture.pipeline import Request, capture
-from snugfit.capture.state import ModelState
 from snugfit.factors import rule
 from snugfit.factors.cut import Cut, add_piece
 from snugfit.factors.division import Divider, Split, Unsplit
@@ -173,7 +173,9 @@ def run(name):
     torch.manual_seed(0)
     model, x = nn.Module(), torch.randn(4, 3, 6, 5, requires_grad=True)
     call = Call.of((x,), {})
-    request = Request(model, lambda _, x: PROGRAMS[name](x), ModelState(model, lambda: None), call.form, call.shapes)
+    caller = Caller(model, lambda _, x: PROGRAMS[name](x))
+    _, tape = caller.rehearse(call, call.shapes, None, OneDevice())
+    request = Request(model, caller.state, call.form, call.shapes, tape)
     # What `trace` keeps and a step decomposes has rules too.
     with mock.patch("snugfit.capture.assemble.simplify") if name == "traced" else contextlib.nullcontext():
         captured = capture(request, {} if name == "traced" else decompositions(on_mesh=False, eager_draws=True))

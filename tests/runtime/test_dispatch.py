@@ -84,7 +84,7 @@ def test_changed_attributes_hooks_children_and_dtypes():
     for change in changes + free_changes:
         change(model), change(reference)
         oracle.assert_same_backward(step, reference, x, forward=total)
-    assert len(step.plans) == 1 + len(changes)
+    assert len(step.plans) == len(changes)  # another table needs none
 
 
 def test_the_variables_and_modules_that_forward_reads_from_outside():

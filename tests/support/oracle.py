@@ -40,13 +40,14 @@ def budgets(model, *args, count, **options):
 
 
 def capturing_once():
-    """A context in which one unchanged model is captured once for each shape, since that is most of a test's time."""
+    """A context in which one unchanged model is captured once for each tape, since that is most of a test's time."""
     capture, known = pipeline.capture, {}
 
     def remembered(request, decompositions):
-        if request.shapes not in known:
-            known[request.shapes] = capture(request, decompositions)
-        found = known[request.shapes]
+        key = request.tape.outline, request.tape.numbers, tuple(request.earlier), tuple(request.room.items())
+        if key not in known:
+            known[key] = capture(request, decompositions)
+        found = known[key]
         return replace(found, step=replace(found.step, graph=copied(found.step.graph)[0]))
 
     return mock.patch.object(pipeline, "capture", remembered)

@@ -2,14 +2,13 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 import sympy
 import torch
-import torch.utils.checkpoint
 from torch import fx
 
 # Without the Python dispatcher, batch norm hides its mutation and many ops refuse symbolic sizes.
@@ -24,6 +23,7 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
+    UnsupportedOperatorException,
     in_kernel_invocation_manager,
 )
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -37,17 +37,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as modes_off
 
 # Size expressions use torch's own sympy functions, which only this printer can turn into Python.
-from torch.utils._sympy.functions import Mod
+from torch.utils._sympy.functions import FloorDiv, Mod
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "DataDependentOutputException",
     "DynamicOutputShapeException",
     "FakeTensor",
+    "FloorDiv",
     "Mod",
     "OpOverload",
     "PythonPrinter",
     "TorchDispatchMode",
+    "UnsupportedOperatorException",
     "enable_python_dispatcher",
     "is_always",
     "modes_off",
@@ -194,11 +196,6 @@ def one_dnn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor 
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")  # type: ignore[no-any-return]
 
 
-def distributions_unvalidated() -> Any:
-    """A context in which distributions do not check their arguments' values. Only setting that default is public."""
-    return mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
-
-
 def registries(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """The live dicts of a module's parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules
@@ -228,6 +225,7 @@ class SymbolicSizes:
     def __init__(self) -> None:
         self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self._made: list[Any] = []
+        self._examples: dict[sympy.Expr, sympy.Integer] = {}
         self.mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
         self.mode.cache_enabled = False  # with symbolic sizes, filling the cache costs more than it saves
         self.mode._allow_unsafe_data_ptr_access = False  # or a kernel from outside torch would get a null pointer
@@ -239,7 +237,20 @@ class SymbolicSizes:
         source = LocalSource(f"size_{len(self._made)}")
         symbol = self._env.create_symbol(example, source, dynamic_dim=DimDynamic.DYNAMIC)
         self._made.append(self._env.create_symintnode(symbol, hint=example, source=source))
+        self._examples[symbol] = sympy.Integer(example)
         return self._made[-1]
+
+    def of(self, size: sympy.Expr) -> Any:
+        """The symbolic int of an expression."""
+        return self._env.create_symintnode(size, hint=int(size.xreplace(self._examples)))
+
+    def age(self, size: sympy.Expr) -> int:
+        """Lower for an expression whose first symbol was made earlier."""
+        return next(at for at, symbol in enumerate(self._examples) if symbol in size.free_symbols)
+
+    def guards(self) -> list[Any]:
+        """All that running code has needed to be true."""
+        return [guard.expr for guard in self._env.guards]
 
     def equalities(self) -> list[tuple[Any, Any]]:
         """The pairs of expressions that running code needed to be equal. Torch substitutes only the simplest."""
@@ -260,26 +271,6 @@ def wrap_matrix_optimizers(wrap: Callable[[Any], Any]) -> None:
         setattr(module, name, wrap(getattr(module, name)))
 
 
-# Torch 2.14 renamed the generator behind a non-reentrant checkpoint, and passes it its options by name.
-CHECKPOINT_OPTIONS_BY_NAME = hasattr(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator_impl")
-
-
-@contextmanager
-def checkpoint_internals_replaced(
-    reentrant: Callable[..., Any], non_reentrant: Callable[..., Iterator[None]]
-) -> Iterator[None]:
-    """Swap what `checkpoint` calls, since users hold references to `checkpoint` itself.
-
-    Each replacement gets the original as its first argument.
-    """
-    module = torch.utils.checkpoint
-    generator = "_checkpoint_without_reentrant_generator" + "_impl" * CHECKPOINT_OPTIONS_BY_NAME
-    with ExitStack() as stack:
-        for owner, name, new in ((module.CheckpointFunction, "apply", reentrant), (module, generator, non_reentrant)):
-            stack.enter_context(mock.patch.object(owner, name, _given_first(new, getattr(owner, name))))
-        yield
-
-
 def autograd_functions_announced(announce: Callable[[Any, Any], None]) -> Any:
     """A context in which `Function.apply` first calls `announce(function, ctx)`, as it makes the `ctx`.
 
@@ -287,10 +278,6 @@ def autograd_functions_announced(announce: Callable[[Any, Any], None]) -> Any:
     """
     base = torch.autograd.function.BackwardCFunction
     return mock.patch.object(base, "__init__", lambda ctx: announce(ctx._forward_cls, ctx))
-
-
-def _given_first(function: Callable[..., Any], first: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: function(first, *args, **kwargs)
 
 
 class CustomCodeGen(fx.graph.CodeGen):

@@ -24,12 +24,9 @@ Equalities: TypeAlias = Sequence[tuple[sympy.Expr, sympy.Expr]]
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def assemble(
-    recording: Recording, names: Mapping[sympy.Symbol, sympy.Symbol], equalities: Equalities, sizes: Sizes
-) -> StepGraph:
-    """Consumes the recording. `names` maps torch's symbols to ours."""
+def assemble(recording: Recording, freeze: "Freezer", sizes: Sizes) -> StepGraph:
+    """Consumes the recording."""
     graph = recording.graph
-    freeze = _Freezer(names, equalities)
     for node in graph.nodes:
         node.meta["spec"] = freeze.result(node.meta.pop("val"))
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), freeze.number)
@@ -41,17 +38,18 @@ def assemble(
     for slot, gradient in recording.gradients.items():
         handed = add_call(graph, Primitive.HAND_OVER, (gradient, slot), None, gradient)
         handed.meta.update(backward=True, layout=spec(placeholders[slot]))
-    _add_pause(step, [freeze.number(output) for output in recording.outputs])
+    _add_pause(step, recording.outputs)
     simplify(step)
     _isolate_write_backs(step)
     _place_hand_overs(step)
     return step
 
 
-class _Freezer:
+class Freezer:
     """Replaces torch's symbolic numbers by plain expressions, now that every equality between sizes is known."""
 
     def __init__(self, names: Mapping[sympy.Symbol, sympy.Symbol], equalities: Equalities) -> None:
+        """`names` maps torch's symbols to ours."""
         self._names = names
         self._equal_sums = [
             (left, right) for left, right in equalities if left.is_Add and all(term.is_Symbol for term in left.args)

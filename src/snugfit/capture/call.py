@@ -1,12 +1,12 @@
-"""One call of a model: its tensors, and all else about it that a captured graph depends on."""
+"""One call of a model, and the tensors in its arguments."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from snugfit.capture.structure import Structure, flatten
+from snugfit.capture.structure import NO_TENSORS, Structure, flatten
+from snugfit.graph.nodes import Slot
 from snugfit.graph.spec import dense, dim_order
 
 BatchDims: TypeAlias = Mapping[int | str, int | None]
@@ -19,21 +19,19 @@ class InputForm(NamedTuple):
     argument: int | str  # the position or keyword under which it came
     dtype: torch.dtype
     device: torch.device
-    requires_grad: bool
     order: tuple[int, ...]
     dense: bool  # if not, the step works on a copy
     same_as: int  # the first input that is this very tensor, which may be itself
 
+    def slot(self, index: int) -> Slot:
+        return Slot("input", index, self.argument if isinstance(self.argument, str) else f"input_{self.argument}")
 
-@dataclass(frozen=True)
-class CallForm:
-    """Calls of one form can share a graph, if their sizes allow."""
+
+class CallForm(NamedTuple):
+    """A call, apart from its tensors' sizes and values."""
 
     arguments: tuple[tuple[int | str, int, Structure], ...]  # position or keyword, number of tensors, the rest
     inputs: tuple[InputForm, ...]
-    grad_enabled: bool
-    autocast: tuple[torch.dtype | None, ...]
-    default_dtype: torch.dtype
 
     def filled(self, tensors: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
         """The call's `args` and `kwargs`, holding other tensors."""
@@ -43,27 +41,24 @@ class CallForm:
         return args, {key: value for key, value in values.items() if isinstance(key, str)}
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
     form: CallForm
     tensors: tuple[torch.Tensor, ...]
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
-        grad_enabled = torch.is_grad_enabled()
         arguments, inputs, tensors = [], [], list[torch.Tensor]()
         firsts: dict[int, int] = {}
         given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         for key, value in given:
-            leaves, structure = flatten(value)
+            leaves, structure = _flattened(value)
             arguments.append((key, len(leaves), structure))
             for leaf in leaves:
-                inputs.append(_form_of(key, leaf, grad_enabled, firsts.setdefault(id(leaf), len(tensors))))
+                inputs.append(_form_of(key, leaf, firsts.setdefault(id(leaf), len(tensors))))
                 tensors.append(leaf)
-        autocast = _autocast_dtype("cpu"), _autocast_dtype("cuda")
-        return cls(
-            CallForm(tuple(arguments), tuple(inputs), grad_enabled, autocast, torch.get_default_dtype()), tuple(tensors)
-        )
+        return cls(args, kwargs, CallForm(tuple(arguments), tuple(inputs)), tuple(tensors))
 
     @property
     def shapes(self) -> Shapes:
@@ -88,17 +83,19 @@ def batch_dim_of(form: InputForm, batch_dims: BatchDims) -> int | None:
     return dim % ndim
 
 
-def _autocast_dtype(device: str) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+def _flattened(value: Any) -> tuple[list[torch.Tensor], Structure]:
+    """Any tensors in a value that cannot be copied, such as a generator, count as constants."""
+    try:
+        return flatten(value)
+    except TypeError:
+        return [], Structure(NO_TENSORS, (value,))
 
 
-def _form_of(argument: int | str, tensor: torch.Tensor, grad_enabled: bool, same_as: int) -> InputForm:
+def _form_of(argument: int | str, tensor: torch.Tensor, same_as: int) -> InputForm:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"input {argument!r} must be a plain dense tensor, not a sparse, nested or subclassed one")
     order, is_dense = tuple(range(tensor.ndim)), True
     if not tensor.is_contiguous():
         order = dim_order(tensor.shape, tensor.stride())
         is_dense = tensor.permute(order).is_contiguous()
-    return InputForm(
-        argument, tensor.dtype, tensor.device, grad_enabled and tensor.requires_grad, order, is_dense, same_as
-    )
+    return InputForm(argument, tensor.dtype, tensor.device, order, is_dense, same_as)

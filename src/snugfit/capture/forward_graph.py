@@ -1,14 +1,25 @@
 """Turns a recording of forward alone into an ordinary fx graph, which runs on the model's own attributes."""
 
+import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
-from snugfit import _torch
+from snugfit.capture.call import Call
+from snugfit.capture.calling import Caller
+from snugfit.capture.decompositions import exact_decompositions
+from snugfit.capture.pipeline import Request, record_forward
 from snugfit.capture.recording import Recording
+from snugfit.capture.rehearsal import undone
+from snugfit.capture.structure import Structure, flatten
+from snugfit.capture.tape.origins import Region, user_line
+from snugfit.capture.tape.take import Take
+from snugfit.capture.tape.tape import Source, Tape
 from snugfit.errors import CaptureError
-from snugfit.graph.nodes import is_item, is_view
+from snugfit.graph.nodes import Slot, is_item, is_view
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,9 +33,62 @@ class Constant:
         return self.tensor
 
 
-def forward_graph(recording: Recording) -> fx.Graph:
+class _WithoutValues:
+    """A graph is the same for every call, so its Python must not look at the example's values."""
+
+    is_alone, has_backward = True, False
+
+    def whole(self, tensor: torch.Tensor, source: Source) -> torch.Tensor:
+        if source.slot.kind != "constant":
+            raise _needs_values()
+        return tensor
+
+    def agreed(self, drawn: torch.Tensor) -> torch.Tensor:
+        raise _needs_values()
+
+
+def forward_graph(caller: Caller, call: Call) -> tuple[fx.Graph, Structure, Mapping[Region, Callable[[], Any]]]:
+    """Also the structure of the result, and the `context_fn` of each checkpoint region that has a policy."""
+    with undone(caller.model, call.args, call.kwargs) as first, torch.enable_grad():
+        take, tape, places, structure = _taken(caller, call)
+        if changed := first.changed():
+            # Setting something up on first use is harmless if a second call makes the same calls and changes nothing.
+            with undone(caller.model, call.args, call.kwargs) as second:
+                again = _taken(caller, call)[1]
+            if second.changed() or (again.outline, again.numbers) != (tape.outline, tape.numbers):
+                raise CaptureError(
+                    f"{_where(caller.model)}: forward changes the Python value {second.changed() or changed}, which a "
+                    "graph cannot repeat. snugfit.compile, which runs the Python on every call, can"
+                )
+    recording = record_forward(
+        Request(caller.model, caller.state, call.form, call.shapes, tape), exact_decompositions()
+    )
+    constants = {slot: take.log.tensors[place] for slot, place in zip(recording.sources, places, strict=True)}
+    return _as_graph(recording, constants | recording.constants), structure, recording.selective
+
+
+def _taken(caller: Caller, call: Call) -> tuple[Take, Tape, list[int], Structure]:
+    take, result = caller.take(call, call.shapes, None, _WithoutValues())
+    leaves, structure = flatten(result, with_repeats=False)
+    tape, places = take.tape(list(map(take.ref_of, leaves)))
+    take.abandon()
+    return take, tape, places, structure
+
+
+def _where(model: nn.Module) -> str:
+    code = getattr(inspect.unwrap(model.forward), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else user_line()
+
+
+def _needs_values() -> CaptureError:
+    return CaptureError(
+        f"{user_line()}: this line needs the values in a tensor, to choose a branch or a size, and a graph is the same "
+        "for all values. snugfit.compile, which runs the Python on every call, can follow it"
+    )
+
+
+def _as_graph(recording: Recording, constants: Mapping[Slot, torch.Tensor]) -> fx.Graph:
     """Weights become `get_attr` nodes, and take the origin of their first use. `meta["val"]` has each fake result."""
-    _refuse_gradient_hooks(recording.graph)
     for node in reversed(recording.graph.nodes):  # autograd leaves many, where it saves tensors
         if (is_view(node) or is_item(node)) and not node.users and node not in recording.outputs:
             recording.graph.erase_node(node)
@@ -39,7 +103,7 @@ def forward_graph(recording: Recording) -> fx.Graph:
         if slot.kind == "input":
             twins[node] = graph.placeholder(slot.name if slot.name.isidentifier() else "input")
         elif slot.kind == "constant":
-            twins[node] = graph.call_function(Constant(recording.constants[slot.index]))
+            twins[node] = graph.call_function(Constant(constants[slot]))
         else:
             twins[node] = graph.create_node("get_attr", slot.name)
         used_at = {key: min(node.users).meta[key] for key in ("module", "source")} if node.users else {}
@@ -48,14 +112,3 @@ def forward_graph(recording: Recording) -> fx.Graph:
         twins[node] = graph.node_copy(node, twins.__getitem__)
     graph.output(fx.map_arg(recording.outputs, twins.__getitem__)).meta.update(outside)
     return graph
-
-
-def _refuse_gradient_hooks(graph: fx.Graph) -> None:
-    for node in graph.nodes:
-        value, owner = node.meta["val"], getattr(node.target, "__self__", None)
-        hooked = isinstance(value, torch.Tensor) and _torch.has_gradient_hooks(value)
-        if hooked or getattr(owner, "__name__", "") == "BackwardHookFunction":
-            raise CaptureError(
-                f"{node.meta.get('source', 'an input')}: this tensor has a backward hook, which a graph of forward "
-                "alone cannot keep. snugfit.compile, which captures backward too, does keep it"
-            )

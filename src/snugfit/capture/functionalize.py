@@ -38,7 +38,7 @@ def functionalized(recording: Recording, decompositions: Table) -> Recording:
     fakes = [node.meta["val"].detach() for node in placeholders]
     for node, fake in zip(placeholders, fakes, strict=True):
         recorder.add_placeholder(node.meta["slot"], fake)
-    wanted = [node for node in (*recording.outputs, *recording.gradients.values()) if isinstance(node, fx.Node)]
+    wanted = [*recording.outputs, *recording.gradients.values()]
 
     def replay(*inputs: torch.Tensor) -> list[torch.Tensor]:
         values = dict(zip(placeholders, inputs, strict=True))
@@ -56,7 +56,7 @@ def functionalized(recording: Recording, decompositions: Table) -> Recording:
     return replace(
         recording,
         graph=recorder.graph,
-        outputs=[twins[output] if isinstance(output, fx.Node) else output for output in recording.outputs],
+        outputs=[twins[output] for output in recording.outputs],
         gradients={slot: twins[node] for slot, node in recording.gradients.items()},
     )
 

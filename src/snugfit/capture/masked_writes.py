@@ -101,7 +101,7 @@ class _MaskIndex(NamedTuple):
         count, before, after = self.positions(x, values.shape), x.shape[: self.start], x.shape[self.stop :]
         if count == 1:
             split = max(values.ndim - len(after), 0)
-            return values.view(*values.shape[:split], *[1] * (self.mask.ndim - 1), *values.shape[split:])
+            return values.view([*values.shape[:split], *[1] * (self.mask.ndim - 1), *values.shape[split:]])
         aten._assert_async.msg(self.mask.sum() == count, "the mask must select as many positions as there are values")
         by_position = values.expand(*before, count, *after).movedim(self.start, 0)
         spread = self._rows(x).spread(by_position, (*self.mask.shape, *before, *after))

@@ -1,31 +1,37 @@
-"""Capture from end to end: stand-ins with symbolic sizes, recording, functionalization, assembly."""
+"""From a tape to a step graph: symbols for its sizes, recording, functionalization, assembly."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import sympy
 import torch
 from torch import nn
 
 from snugfit import _torch
-from snugfit.capture.assemble import assemble
-from snugfit.capture.call import CallForm, InputForm, Shapes
+from snugfit._torch.tape import untraced
+from snugfit.capture.assemble import Freezer, assemble
+from snugfit.capture.call import CallForm, Shapes
 from snugfit.capture.decompositions import Table
+from snugfit.capture.formulas import Formulas
 from snugfit.capture.functionalize import functionalized
-from snugfit.capture.origins import foreign_kernel, user_line
-from snugfit.capture.recording import Recording, Subject, record
-from snugfit.capture.side_effects import refuse_kept_results, watch_results
+from snugfit.capture.playback import Reading
+from snugfit.capture.recording import Recording, record
+from snugfit.capture.sites import Sites, solve
 from snugfit.capture.stand_in_kernels import as_on_a_gpu
-from snugfit.capture.state import ModelState, Reads
-from snugfit.capture.structure import Structure
+from snugfit.capture.state import ModelState
 from snugfit.capture.subclasses import refuse_subclass
+from snugfit.capture.tape.arguments import Number
+from snugfit.capture.tape.origins import played_line, user_line
+from snugfit.capture.tape.tape import Tape
 from snugfit.capture.unused_outputs import Outputs, gradients_reached
 from snugfit.errors import CaptureError
-from snugfit.graph.nodes import Slot
-from snugfit.graph.sizes import Sizes, symbol
+from snugfit.graph.nodes import Slot, result_specs
+from snugfit.graph.sizes import Size, evaluate, names_in, symbol
 from snugfit.graph.spec import Spec, dense_strides
-from snugfit.graph.step import GLOBAL_BATCH, StepGraph
+from snugfit.graph.step import StepGraph
 
 _NEEDS_VALUES = (_torch.DataDependentOutputException, _torch.DynamicOutputShapeException)
 
@@ -35,156 +41,190 @@ class Request:
     """A call to capture. On a mesh, `shapes` are those of the global batch, and `batch_dims` has each input's."""
 
     model: nn.Module
-    forward: Callable[..., Any]
     state: ModelState
     form: CallForm
     shapes: Shapes
+    tape: Tape
     batch_dims: tuple[int | None, ...] | None = None
+    earlier: Sequence[Sequence[Number]] = ()  # the numbers of the like tapes that have plans
+    room: Mapping[int, int] = field(default_factory=dict)  # by site, larger sizes to plan for
     for_absent_gpu: bool = False  # the tensors are on the CPU, and the graph only says what a GPU would need
 
 
 @dataclass(frozen=True)
 class Capture:
     step: StepGraph
-    slots: tuple[Slot, ...]
-    constants: list[torch.Tensor]
-    structure: Structure  # of what the model returns
-    reads: Reads  # the attributes of modules that the graph depends on
-    dims: tuple[tuple[int | str, ...], ...]  # for each input, a fixed size or a symbol's name for each dim
-    condition: Callable[[Sequence[int]], bool]
+    formulas: Formulas
+    sources: tuple[Slot, ...]  # where each of the tape's goes
+    constants: Mapping[Slot, torch.Tensor]
+    late_outputs: Mapping[Slot, int]  # the slots whose gradients are those, with their places on the tape
     reached_by: Mapping[int, frozenset[Slot]]  # for each differentiable output, the gradients that depend on it
     gates: tuple[Outputs, ...]  # the outputs that open each, as `unused_outputs` explains
 
-    def bind(self, shapes: Shapes) -> Sizes | None:
-        """The symbols' values for inputs of these shapes, or None if the graph does not hold for them."""
-        values: dict[str, int] = {}
-        for dims, shape in zip(self.dims, shapes, strict=True):
-            for dim, size in zip(dims, shape, strict=True):
-                if size != (dim if isinstance(dim, int) else values.setdefault(dim, size)):
-                    return None
-        within_bounds = all(size <= self.step.sizes[name] for name, size in values.items())
-        return values if within_bounds and self.condition(list(values.values())) else None
+
+@dataclass(frozen=True)
+class _Symbols:
+    """A symbol's name to its site, and a site to its formula in those names."""
+
+    sites: dict[str, int]
+    formulas: dict[int, Size]
 
 
 def capture(request: Request, decompositions: Table) -> Capture:
     """Forward and backward as one graph, which holds for smaller inputs too wherever the model allows."""
+    sites = Sites(request.tape, request.earlier, request.batch_dims is not None)
     with _failures_explained():
         try:
-            return _capture(request, decompositions, symbolic=True)
+            found = _capture(request, sites, _symbols(request, sites, decompositions), decompositions, True)
+            if found.formulas.bind(request.tape.numbers) is not None:
+                return found
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:
             if isinstance(error, _NEEDS_VALUES):
                 raise
-        # Some ops, and some models' Python, work only with plain ints.
-        return _capture(request, decompositions, symbolic=False)
+        return _capture(request, sites, _named(sites), decompositions, False)  # some ops work only with plain ints
 
 
 def record_forward(request: Request, decompositions: Table) -> Recording:
     """Forward alone, at the sizes of the request, with its in-place ops as they are."""
-    with _failures_explained(), _on_stand_ins(request, _torch.SymbolicSizes(), request.shapes, False) as subject:
-        return record(subject, decompositions)
+    sites = Sites(request.tape, (), False)
+    sites.inputs.clear()
+    reading = Reading(sites, _torch.SymbolicSizes(), list(request.tape.numbers), is_symbolic=False)
+    with _failures_explained(), _on_fakes(request, reading):
+        return record(reading, _specs(request), decompositions, is_whole=True, with_backward=False)
 
 
-def _capture(request: Request, decompositions: Table, symbolic: bool) -> Capture:
-    dims, sizes = _name_dims(request)
-    world = _torch.SymbolicSizes()
-    symbols = {name: world.new(size) if symbolic else size for name, size in sizes.items()}
-    names = {_torch.expression(size): symbol(name) for name, size in symbols.items() if isinstance(size, torch.SymInt)}
-    shapes = [[symbols[dim] if isinstance(dim, str) else dim for dim in input_dims] for input_dims in dims]
-    with _on_stand_ins(request, world, shapes, True) as subject:
-        recording = record(subject, decompositions)
-        watched = watch_results(recording.graph)
+def _named(sites: Sites) -> _Symbols:
+    firsts = {name: site for site, name in reversed(sites.named.items())}
+    ordered = {name: firsts[name] for name in sites.named.values()}
+    return _Symbols(ordered, {site: symbol(name) for site, name in sites.named.items()})
+
+
+def _symbols(request: Request, sites: Sites, decompositions: Table) -> _Symbols:
+    """Those of the inputs' dims, and what a trial run shows of the doubtful sites."""
+    named = _named(sites)
+    if not sites.doubtful:
+        return named
+    names: dict[Hashable, str] = {}
+    trial = _Symbols(dict(named.sites), dict(named.formulas))
+    for site, key in sites.doubtful.items():
+        name = names.setdefault(key, f"doubtful_{len(names)}")
+        trial.sites.setdefault(name, site)
+        trial.formulas[site] = symbol(name)
+    reading, by_torch, _ = _reading(sites, trial, True)
+    with _on_fakes(request, reading):
+        has_rules = request.tape.steps[-1].signature.call.name == "end"
+        record(reading, _specs(request), decompositions, is_whole=False, with_backward=has_rules)
+    guards = (guard.xreplace(by_torch) for guard in reading.world.guards())
+    solution, free = solve(guards, sites, {symbol(name): site for name, site in trial.sites.items()})
+    renamed = {old: symbol(f"extent_{number}") for number, old in enumerate(free)}
+    formulas = {site: each.xreplace(solution).xreplace(renamed) for site, each in trial.formulas.items()}  # type: ignore[union-attr]
+    return _Symbols(named.sites | {new.name: trial.sites[old.name] for old, new in renamed.items()}, formulas)
+
+
+def _reading(
+    sites: Sites, symbols: _Symbols, is_symbolic: bool
+) -> tuple[Reading, dict[sympy.Symbol, sympy.Symbol], dict[str, int]]:
+    """Also our name for each of torch's symbols, and each symbol's value."""
+    world, values = _torch.SymbolicSizes(), list[Any](sites.tape.numbers)
+    sizes = {name: abs(values[site]) for name, site in symbols.sites.items()}
+    made = {name: world.new(size) if is_symbolic else size for name, size in sizes.items()}
+    names = {_torch.expression(size): symbol(name) for name, size in made.items() if isinstance(size, torch.SymInt)}
+    magnitudes = {formula: evaluate(formula, made) for formula in set(symbols.formulas.values())}
+    for site, formula in symbols.formulas.items():
+        values[site] = -magnitudes[formula] if values[site] < 0 else magnitudes[formula]
+    return Reading(sites, world, values, is_symbolic), names, sizes
+
+
+def _capture(request: Request, sites: Sites, symbols: _Symbols, decompositions: Table, is_symbolic: bool) -> Capture:
+    reading, names, sizes = _reading(sites, symbols, is_symbolic)
+    with _on_fakes(request, reading):
+        recording = record(reading, _specs(request), decompositions, is_whole=False, with_backward=True)
         recording = functionalized(recording, decompositions)
-    condition = world.condition() if symbolic else lambda values: list(values) == list(sizes.values())
-    step = assemble(recording, names, world.equalities(), sizes)
-    refuse_kept_results(watched)
+    world = reading.world
+    condition = world.condition() if is_symbolic else lambda values: list(values) == list(sizes.values())
+    freezer = Freezer(names, world.equalities())
+    step = assemble(recording, freezer, sizes)
+    constants, by_formula = {}, defaultdict(list)
+    for site, value in enumerate(map(freezer.number, reading.values)):
+        if isinstance(value, sympy.Expr):
+            by_formula[value].append(site)
+        elif site not in sites.inputs:
+            constants[site] = value
+    limited = _sizes_to_limit(step, set(sites.named.values()))
+    wishes = {name: request.room[site] for name, site in symbols.sites.items() if site in request.room}
+    step = replace(step, sizes=_enlarged(sizes, wishes, limited, condition))
+    limits = {size: evaluate(size, step.sizes) for size in limited}
     return Capture(
         step,
-        tuple(step.placeholders),
+        Formulas(constants, dict(by_formula), recording.number_inputs, symbols.sites, condition, limits),
+        recording.sources,
         recording.constants,
-        recording.structure,
-        recording.reads,
-        dims,
-        condition,
+        recording.late_outputs,
         gradients_reached(step, bool(recording.gates)),
         recording.gates,
     )
 
 
+def _sizes_to_limit(step: StepGraph, dims: set[str]) -> set[Size]:
+    """Any other symbol than an input's dim may be an offset, or be subtracted, so it is limited by what it sizes."""
+    others = step.sizes.keys() - dims
+    nodes = step.graph.nodes if others else ()
+    sizes = {size for node in nodes for spec in result_specs(node) if spec for size in spec.shape}
+    return {size for size in sizes if names_in(size) & others} | set(map(symbol, dims))
+
+
+def _enlarged(
+    sizes: dict[str, int], wishes: Mapping[str, int], limited: set[Size], condition: Callable[[Sequence[int]], bool]
+) -> dict[str, int]:
+    """With as many of the wishes as the graph holds for, and none that would make some tensor smaller."""
+    offsets = names_in(
+        *(
+            size
+            for size in limited
+            if any(term.could_extract_minus_sign() and term.free_symbols for term in sympy.Add.make_args(size))
+        )
+    )  # type: ignore[arg-type]
+    wishes = {name: size for name, size in wishes.items() if name not in offsets or symbol(name) in limited}
+    for change in (wishes, *({name: size} for name, size in wishes.items())):
+        if condition(list((sizes | dict(change)).values())):
+            sizes = sizes | dict(change)
+    return sizes
+
+
 @contextlib.contextmanager
-def _on_stand_ins(
-    request: Request, world: _torch.SymbolicSizes, shapes: Sequence[Sequence[Any]], with_backward: bool
-) -> Iterator[Subject]:
-    with torch.inference_mode(False), torch.set_grad_enabled(request.form.grad_enabled), world.mode:
-        fakes = _fake_state(request)
-        for index, (form, shape) in enumerate(zip(request.form.inputs, shapes, strict=True)):
-            name = form.argument if isinstance(form.argument, str) else f"input_{form.argument}"
-            dims = request.batch_dims
-            if form.same_as == index or (dims and dims[index] != dims[form.same_as]):
-                fakes[Slot("input", index, name)] = _fake_input(form, shape)
-        with _torch.enable_python_dispatcher(), as_on_a_gpu() if request.for_absent_gpu else contextlib.nullcontext():
-            yield Subject(request.model, request.forward, request.state, request.form, fakes, with_backward)
+def _on_fakes(request: Request, reading: Reading) -> Iterator[None]:
+    gpu_paths = as_on_a_gpu() if request.for_absent_gpu else contextlib.nullcontext()
+    with untraced(), torch.inference_mode(False), reading.world.mode, _torch.enable_python_dispatcher(), gpu_paths:
+        yield
 
 
 @contextlib.contextmanager
 def _failures_explained() -> Iterator[None]:
+    earlier = played_line.set(None)
     try:
         yield
     except _NEEDS_VALUES as error:
         raise CaptureError(
-            f"{user_line(error)}: this line needs the values in a tensor ({error.func.name()}), to choose a branch "
-            "or a size. A compiled step is planned before any values exist: use torch.where or a mask, or compute "
-            "this outside it"
+            f"{user_line(error)}: this line, or its backward, needs the values in a tensor ({error.func.name()}) to "
+            "choose a size. A compiled step is planned before those exist: use torch.where or a mask"
         ) from None
-    except (RuntimeError, ValueError) as error:
-        if isinstance(error, ValueError) and "Cannot view" not in str(error):  # a RuntimeError on real tensors
-            raise
-        if "Cannot access data pointer" in str(error):
-            raise CaptureError(
-                f"{user_line(error)}: {foreign_kernel(error)} reads a tensor's memory directly, where capture cannot "
-                "follow. Wrap it in torch.library.custom_op or triton_op, and it runs as one node"
-            ) from None
+    except RuntimeError as error:
         raise CaptureError(f"{user_line(error)}: the model failed on tensors without values: {error}") from error
+    finally:
+        played_line.reset(earlier)
 
 
-def _name_dims(request: Request) -> tuple[tuple[tuple[int | str, ...], ...], dict[str, int]]:
-    """Give a symbol to each dim that is likely to vary. Inputs that agree in a dim's size share it."""
-    names: dict[tuple[int, int], str] = {}
-    sizes: dict[str, int] = {}
-
-    def name(dim: int, size: int) -> str:
-        if (dim, size) not in names:
-            stem = ("batch" if request.batch_dims is None else "size", "length", "size")[min(dim, 2)]
-            names[dim, size] = f"{stem}_{len(names)}" if stem in names.values() else stem
-        sizes[names[dim, size]] = size
-        return names[dim, size]
-
-    all_dims = []
-    for index, (form, shape) in enumerate(zip(request.form.inputs, request.shapes, strict=True)):
-        # The sides of an image seldom change, and as symbols they make every convolution slow to trace.
-        varying = 1 if len(shape) > 3 and form.dtype.is_floating_point else len(shape)
-        batch_dim = request.batch_dims[index] if request.batch_dims else None
-        dims: list[int | str] = []
-        for dim, size in enumerate(shape):
-            if dim == batch_dim:
-                sizes[GLOBAL_BATCH.name] = size
-            dims.append(GLOBAL_BATCH.name if dim == batch_dim else name(dim, size) if dim < varying else size)
-        all_dims.append(tuple(dims))
-    return tuple(all_dims), sizes
-
-
-def _fake_state(request: Request) -> dict[Slot, torch.Tensor]:
-    for name, tensor in (request.state.parameters | request.state.buffers).items():
+def _specs(request: Request) -> dict[Slot, Spec]:
+    state, specs = request.state, {}
+    for name, tensor in (state.parameters | state.buffers).items():
         refuse_subclass(name, tensor)
-    fakes = {}
-    for index, (name, parameter) in enumerate(request.state.parameters.items()):
-        spec = Spec.of(parameter)
-        spec = spec if request.batch_dims is None else spec.dense(spec.shape)  # shards are runs of rows
-        fakes[Slot("parameter", index, name)] = spec.empty({}).requires_grad_(parameter.requires_grad)
-    for index, (name, buffer) in enumerate(request.state.buffers.items()):
-        fakes[Slot("buffer", index, name)] = Spec.of(buffer).empty({})
-    return fakes
-
-
-def _fake_input(form: InputForm, shape: Sequence[Any]) -> torch.Tensor:
-    fake = torch.empty_strided(shape, dense_strides(shape, form.order), dtype=form.dtype, device=form.device)
-    return fake.requires_grad_(form.requires_grad)
+    for index, (name, parameter) in enumerate(state.parameters.items()):
+        spec = Spec(tuple(parameter.shape), parameter.stride(), parameter.dtype, parameter.device)
+        # Shards are runs of rows.
+        specs[Slot("parameter", index, name)] = spec if request.batch_dims is None else spec.dense(spec.shape)
+    specs |= {Slot("buffer", at, name): Spec.of(buffer) for at, (name, buffer) in enumerate(state.buffers.items())}
+    used = {source.slot for source in request.tape.sources}
+    for index, (form, shape) in enumerate(zip(request.form.inputs, request.shapes, strict=True)):
+        if form.same_as == index or form.slot(index) in used:
+            specs[form.slot(index)] = Spec(shape, dense_strides(shape, form.order), form.dtype, form.device)
+    return specs

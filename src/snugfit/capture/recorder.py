@@ -1,5 +1,6 @@
 """Records the ATen ops that run on fake tensors, below autograd and autocast, as an fx graph."""
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -11,24 +12,18 @@ from snugfit._torch import (
     FakeTensor,
     OpOverload,
     TorchDispatchMode,
-    dispatches_itself,
-    is_collective,
     modes_off,
     pytree,
     schema,
 )
 from snugfit.capture.memo import FakeResults
-from snugfit.capture.origins import user_line
-from snugfit.capture.subclasses import refuse_subclass
+from snugfit.capture.tape.origins import user_line
+from snugfit.capture.tape.signatures import SILENT, SILENT_NAMESPACES
+from snugfit.capture.tape.tracer import refuse_long_step
 from snugfit.errors import CaptureError
 from snugfit.graph.edit import add_placeholder
 from snugfit.graph.nodes import Slot, aten
 from snugfit.graph.spec import Spec
-
-MOST_NODES = 250_000
-# Questions about a tensor and notes for a profiler, which leave nothing to run.
-_SILENT_NAMESPACES = ("prim", "profiler")
-_SILENT = (aten._assert_tensor_metadata.default,)
 
 
 class OriginSource(Protocol):
@@ -43,8 +38,8 @@ class Recorder(TorchDispatchMode):
     def __init__(self, origins: OriginSource, decompositions: Mapping[Any, Callable[..., Any]]) -> None:
         super().__init__()
         self.graph = fx.Graph()
-        self.constants: list[torch.Tensor] = []
-        self.trainable_constants: dict[int, str] = {}  # an id to the line that first used it
+        self.constants: dict[Slot, torch.Tensor] = {}  # the real tensors that it met
+        self._constant_numbers = itertools.count()
         self.mutates = False
         self._origins, self._decompositions = origins, decompositions
         self._decomposing = self._inside_whole_call = False
@@ -55,6 +50,11 @@ class Recorder(TorchDispatchMode):
 
     def add_placeholder(self, slot: Slot, fake: torch.Tensor) -> None:
         self._name(fake, add_placeholder(self.graph, slot, None))
+
+    def add_constant(self, fake: torch.Tensor) -> Slot:
+        slot = Slot("constant", next(self._constant_numbers), "constant")
+        self.add_placeholder(slot, fake)
+        return slot
 
     def node_of(self, value: Any) -> Any:
         """The node of a tensor. Anything else stands for itself."""
@@ -69,16 +69,12 @@ class Recorder(TorchDispatchMode):
         self._nodes[id(tensor)] = self.node_of(value)
 
     def faked(self, value: Any) -> Any:
-        """A stand-in for a real tensor that is neither a weight nor an input. It is read afresh on each call."""
+        """A stand-in for a real tensor that an op's own Python has brought in."""
         if not isinstance(value, torch.Tensor) or isinstance(value, FakeTensor):
             return value
-        if value.requires_grad:
-            self.trainable_constants.setdefault(id(value), user_line())
         if id(value) not in self._stand_ins:
-            if dispatches_itself(value):  # any other subclass has had its say by now
-                refuse_subclass(f"{user_line()}: this tensor", value)
             self._stand_ins[id(value)] = Spec.of(value).empty({})
-            self._add_constant(value, self._stand_ins[id(value)])
+            self.constants[self.add_constant(self._stand_ins[id(value)])] = value
         return self._stand_ins[id(value)]
 
     def record_whole(self, target: Callable[..., Any], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -97,13 +93,12 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._inside_whole_call or op.namespace in _SILENT_NAMESPACES or op in _SILENT:
+        if self._inside_whole_call or op.namespace in SILENT_NAMESPACES or op in SILENT:
             return op(*args, **kwargs)
         if not self._decomposing:
             self._origins.note_call(op, args, kwargs)
         if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             return self._literal(args[0])
-        _refuse_unfaithful(op, kwargs)
         args, kwargs = pytree.tree_map(self.faked, (args, kwargs))
         result = self._decomposed(op, args, kwargs)
         if result is not NotImplemented:
@@ -133,11 +128,7 @@ class Recorder(TorchDispatchMode):
         node.args, node.kwargs = args, kwargs  # afterwards, as fx warns of symbolic sizes that are not nodes
         node.meta.update(origin, no_grad=not torch.is_grad_enabled())
         self._name(result, node)
-        if len(self._alive) > MOST_NODES:
-            raise CaptureError(
-                f"{user_line()}: the step has more than {MOST_NODES:,} ops, which is the limit. Loops are unrolled, "
-                "so compile one round of a long loop"
-            )
+        refuse_long_step(len(self._alive))
         for index, item in enumerate(result) if isinstance(result, tuple | list) else ():
             if isinstance(item, torch.Tensor):
                 picked = self.graph.create_node("call_function", operator.getitem, (node, index))
@@ -149,27 +140,11 @@ class Recorder(TorchDispatchMode):
         self._nodes[id(value)] = node
         self._alive.append(value)
 
-    def _add_constant(self, real: torch.Tensor, fake: torch.Tensor) -> None:
-        self.add_placeholder(Slot("constant", len(self.constants), "constant"), fake)
-        self.constants.append(real)
-
     def _literal(self, real: torch.Tensor) -> torch.Tensor:
         """`torch.tensor(...)`: a copy of a constant. The fake mode tracks a small one's value, so `.item()` works."""
         stand_in = Spec.of(real).empty({})
         with modes_off():
-            self._add_constant(real.clone(), stand_in)
+            self.constants[self.add_constant(stand_in)] = real.clone()
         fake = aten.lift_fresh.default(real)
         self._record(aten.clone.default, (self.node_of(stand_in),), {}, fake)
         return fake  # type: ignore[no-any-return]
-
-
-def _refuse_unfaithful(op: OpOverload, kwargs: Mapping[str, Any]) -> None:
-    if is_collective(op):
-        raise CaptureError(
-            f"{user_line()}: the model calls the collective {op.name()} itself. "
-            "Give snugfit the plain model and mesh=, and it adds the collectives"
-        )
-    if kwargs.get("generator") is not None:
-        raise CaptureError(
-            f"{user_line()}: {op.name()} is given its own generator; only the default one can be replayed"
-        )

@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -18,26 +17,10 @@ ATTENTION_OPTIONS = ("query", "key", "value", "attn_mask", "dropout_p", "is_caus
 
 
 @contextlib.contextmanager
-def traceable_paths(model: nn.Module) -> Iterator[None]:
-    """Steer torch's own modules away from fused paths that need values or hold memory of an unknown size."""
-    mha, mkldnn = torch.backends.mha, torch.backends.mkldnn
-    fast_path, one_dnn = mha.get_fastpath_enabled(), bool(mkldnn.enabled)
-
-    def one_dnn_set_to(enabled: bool) -> Callable[..., None]:
-        return lambda *_: setattr(mkldnn, "enabled", enabled)
-
-    with contextlib.ExitStack() as stack:
-        # nn.TransformerEncoder would build nested tensors from the padding mask.
-        mha.set_fastpath_enabled(False)
-        stack.callback(mha.set_fastpath_enabled, fast_path)
-        stack.enter_context(_torch.distributions_unvalidated())
-        # Packing a recurrent layer's weights for cuDNN takes their addresses, which fake tensors lack.
-        stack.enter_context(mock.patch.object(nn.RNNBase, "flatten_parameters", lambda _: None))
-        # oneDNN's recurrent layers return a workspace whose size only the real kernel knows.
-        for module in model.modules():
-            if isinstance(module, nn.RNNBase):
-                stack.enter_context(module.register_forward_pre_hook(one_dnn_set_to(False)))
-                stack.enter_context(module.register_forward_hook(one_dnn_set_to(one_dnn), always_call=True))
+def traceable_path(function: Any) -> Iterator[None]:
+    """oneDNN's LSTM returns a workspace whose size only the real kernel knows."""
+    is_avoided = function is torch.lstm and torch.backends.mkldnn.enabled
+    with torch.backends.mkldnn.flags(False, None, None, None) if is_avoided else contextlib.nullcontext():  # type: ignore[arg-type]
         yield
 
 

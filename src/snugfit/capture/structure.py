@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-_LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat)
 _SHARED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, torch.nn.Module)
+
+NO_TENSORS = b"."  # the skeleton of a value that is kept whole
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Structure:
     shared: tuple[Any, ...]  # what is kept by reference
 
     def filled(self, leaves: Sequence[Any]) -> Any:
+        if self.skeleton == NO_TENSORS:
+            return self.shared[0]
         return leaves[0] if not self.skeleton else _Filler(self, leaves).load()
 
 
@@ -32,14 +35,16 @@ _ONE_TENSOR = Structure(b"", ())  # by far the most common value, and pickle wou
 
 
 def flatten(value: Any, with_repeats: bool = True) -> tuple[list[Any], Structure]:
-    """The tensors and symbolic numbers in a value, and the rest of it."""
+    """The tensors in a value, and the rest of it."""
     if isinstance(value, torch.Tensor):
         return [value], _ONE_TENSOR
+    if value is None or type(value) in (bool, int, float, str):
+        return [], Structure(NO_TENSORS, (value,))
     stream = io.BytesIO()
     walker = _Walker(stream, with_repeats)
     try:
         walker.dump(value)
-    except (TypeError, pickle.PicklingError) as error:
+    except (TypeError, AttributeError, RuntimeError, pickle.PicklingError) as error:
         raise TypeError(f"a compiled step takes and returns only values that can be copied: {error}") from None
     return walker.leaves, Structure(stream.getvalue(), tuple(walker.shared))
 
@@ -52,7 +57,7 @@ class _Walker(pickle.Pickler):
         self.shared: list[Any] = []
 
     def persistent_id(self, value: Any) -> int | None:
-        if isinstance(value, _LEAVES):
+        if isinstance(value, torch.Tensor):
             if self._with_repeats or id(value) not in self._places:
                 self._places[id(value)] = len(self.leaves)
                 self.leaves.append(value)

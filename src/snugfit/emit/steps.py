@@ -82,6 +82,9 @@ class Scope:
             split_on = f", split_on={op.meta['split_on']}" if op.meta.get("split_on") else ""
             yield f"with draws.at(({self._path(layer)}, {count}), {device}{split_on}):"
             yield from (f"    {line}{note}" for line in printer.statements(op))
+        elif is_random(op):
+            yield f"with draws.once({printer.expression(next(filter(None, result_specs(op))).device)}):"
+            yield from (f"    {line}" for line in printer.statements(op))
         else:
             yield from (line + note for line in printer.statements(op, step.in_place))
         if step.frees:

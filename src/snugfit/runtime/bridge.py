@@ -53,6 +53,8 @@ class Run:
         self.eviction: BudgetError | None = None
         self.earlier: list[weakref.ref[Run]] = []  # the calls that waited when this one began
         self.node: Callable[[], Any] = lambda: None  # the outputs' autograd node, while it lives
+        self.deliver: Callable[[int, Tensor], None] | None = None  # takes each late output, with its number
+        self.on_finish: Callable[[], None] | None = None
         self._tensors = tensors
         self._tangents: list[Tensor | None] = []
         self._finished: list[Tensor] = []
@@ -89,7 +91,7 @@ class Run:
         return self._attach(outputs, device)
 
     def _attach(self, outputs: list[Any], device: torch.device) -> Sequence[Any]:
-        leaves = {stage: [self._tensors[slot] for slot in slots] for stage, slots in enumerate(self.routine.stages)}
+        leaves = {stage: list(map(self._tensors.get, slots)) for stage, slots in enumerate(self.routine.stages)}
         are_scalars = all(outputs[at].ndim == 0 and outputs[at].device == device for at in self.capture.reached_by)
         first_leaves = leaves.pop(0) if are_scalars else []
         link = torch.empty(0, device=device)
@@ -172,9 +174,14 @@ class Run:
         if stage == len(self.routine.stages) - 1:
             resume(self._code)
             self.release()
+            if self.on_finish:
+                self.on_finish()
         return gradients
 
     def _gradient(self, slot: Slot, local: Tensor) -> Tensor | None:
+        if self.deliver and slot in self.capture.late_outputs:
+            self.deliver(self.capture.late_outputs[slot], local)
+            return None
         if slot not in self._reached:
             skip_hooks_without_gradient(self._tensors[slot])
             return None

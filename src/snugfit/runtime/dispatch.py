@@ -1,22 +1,29 @@
-"""Finds the program that holds for a call, or has one made. On a mesh, all ranks reach the same answer together."""
+"""One call: run the model's Python, find the program that holds for its tape or have one made, and start that.
+
+On a mesh, all ranks reach the same answer together.
+"""
 
 import contextlib
-import functools
-import operator
 import warnings
-import weakref
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from snugfit import _torch
 from snugfit.capture.call import BatchDims, Call, Shapes
+from snugfit.capture.calling import Caller, OneDevice
 from snugfit.capture.pipeline import Request
-from snugfit.capture.state import ModelState
-from snugfit.errors import BudgetError, CaptureError, PlanError
+from snugfit.capture.tape.assertions import Verdicts
+from snugfit.capture.tape.log import World
+from snugfit.capture.tape.stand_in import is_tracing
+from snugfit.capture.tape.take import Take
+from snugfit.capture.tape.tape import Tape
+from snugfit.errors import BudgetError, PlanError, RankMismatchError
+from snugfit.graph.nodes import Slot
+from snugfit.graph.spec import dense
 from snugfit.report.plan import Plan
 from snugfit.runtime import joining, replicas
 from snugfit.runtime.batch import LocalBatch
@@ -24,28 +31,27 @@ from snugfit.runtime.bridge import Run
 from snugfit.runtime.collectives import Collectives
 from snugfit.runtime.draws import ReplayedDraws, SeededDraws
 from snugfit.runtime.growth import roomier
-from snugfit.runtime.guards import Guarded, weight_kinds
+from snugfit.runtime.guards import Guarded, Match, Programs
 from snugfit.runtime.kept import KeptWeights
-from snugfit.runtime.program import Binding, Program
+from snugfit.runtime.program import Program
 from snugfit.runtime.ranks import Occasion, Ranks
 from snugfit.runtime.waiting import Held, WaitingRuns
 
 Build: TypeAlias = Callable[[Request, int], Program]  # the int is the most rows on any rank
 
-_KEPT = 62  # programs, so that ranks can compare those that suit as the bits of one number
 _MANY_PLANS = 16
+_ONE_DEVICE = OneDevice()
 
 
 class Situation(NamedTuple):
-    """What all ranks know of a call."""
+    """What all ranks know of a call before its Python runs."""
 
-    shapes: Shapes  # of the global batch, with one row for a rank that has none
+    shapes: Shapes  # of the global batch
     dims: tuple[int | None, ...] | None  # on a mesh, each input's batch dim
-    rows: list[int]
-    suitable: list[Guarded]
+    rows: tuple[int, ...]  # on a mesh, each rank's
+    world: World
     has_gradients: int
     held: Held  # by earlier calls that wait for their backward
-    agreed: Sequence[Guarded] = ()  # those whose replicated tensors are known to be equal on all ranks
 
 
 class Dispatcher:
@@ -53,36 +59,49 @@ class Dispatcher:
         self, model: nn.Module, forward: Callable[..., Any], ranks: Ranks | None, batch_dims: BatchDims, build: Build
     ) -> None:
         self.model, self.ranks, self.plans = model, ranks, list[Plan]()
-        self._forward, self._batch_dims, self._build = forward, batch_dims, build
-        self._guarded = deque[Guarded](maxlen=_KEPT)
-        self.kept, self.calls = KeptWeights(), 0
-        self._others: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._caller, self._batch_dims, self._build = Caller(model, forward), batch_dims, build
+        self._programs, self.kept, self.calls = Programs(), KeptWeights(), 0
         self._waiting, self._is_gathered = WaitingRuns(ranks), False
-        self._read_model()
+        self._verdicts: Verdicts | None = None  # of the last call, whose backward may never come to check them
 
     def prepare(self, call: Call) -> None:
-        self._find(call, self._survey(call, self._batch_dims))
+        situation = self._survey(call, least_rows=1)
+        with self._telling_failures():
+            take, tape = self._caller.rehearse(call, situation.shapes, situation.dims, situation.world)
+        try:
+            self._add(call, situation, take, tape)
+        finally:
+            take.abandon()
 
     def run(self, call: Call) -> Any:
         self.calls += 1
+        if is_tracing():  # it is a part of another compiled step
+            return self._caller.forward(self.model, *call.args, **call.kwargs)
         if self._is_gathered:
             raise PlanError("inside gathered() the weights are not where the plan has them. Call the model itself")
-        with self.ranks.contact.in_step() if self.ranks else contextlib.nullcontext():
+        if self._verdicts:
+            self._verdicts.check()
+        if self.ranks is None:
+            return self._run(call)
+        with self.ranks.contact.in_step():
             return self._run(call)
 
     def _run(self, call: Call) -> Any:
-        situation = self._survey(call, self._batch_dims)
-        program, binding = self._find(call, situation)
-        if self.ranks and situation.dims and 0 in situation.rows:
-            whole = joining.joined(call, situation.dims, situation.rows, self.ranks)
-            shared = self._survey(whole, {key: None for key, _, _ in call.form.arguments})
-            other, its_binding = self._find(whole, shared)
-            if other.accumulating.changed_inputs:
-                raise PlanError("forward changes an input in place, and so every rank needs at least one row")
-            outputs = self._start(whole, shared, other, its_binding)
-            own = joining.own_rows(outputs, program.output_splits, binding.sizes, situation.rows, self.ranks.rank)
-            return other.capture.structure.filled(own)
-        return program.capture.structure.filled(self._start(call, situation, program, binding))
+        situation = self._survey(call)
+        with self._telling_failures():
+            take, result = self._caller.take(call, situation.shapes, situation.dims, situation.world)
+        try:
+            if 0 in situation.rows:
+                run, outputs = self._start_on_the_whole_batch(call, situation, take)
+            else:
+                run, outputs = self._start(call, situation, take)
+        except BaseException:
+            take.abandon()
+            raise
+        run.deliver = take.settle(outputs)
+        if take.assertions:
+            self._check_assertions(take, run)
+        return result
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
@@ -92,111 +111,151 @@ class Dispatcher:
                 from snugfit.runtime import whole_weights  # importing DTensor takes a second
 
                 self.kept.tensors.clear()
-                resident = max((each.program.resident for each in self._guarded), key=lambda each: each.always)
+                self._caller.refresh()
+                programs = [each.program for each in self._programs.guarded]
+                resident = max((each.resident for each in programs), key=lambda each: each.always)
                 held = resident.always + resident.gradients * self._has_gradients() + self._waiting.held().bytes
-                budget, allowance = self.plans[0].budget, self._guarded[0].program.allowance
+                budget, allowance = self.plans[0].budget, programs[0].allowance
                 held = self.ranks.largest(held) + budget - allowance.room_in(budget)
                 stack.enter_context(whole_weights.gathered(self.model, self.ranks, budget, held))
                 stack.callback(setattr, self, "_is_gathered", False)
                 self._is_gathered = True
             yield
 
-    def _read_model(self) -> None:
-        self._state = ModelState(self.model, self._forward, self._others)
+    def _telling_failures(self) -> contextlib.AbstractContextManager[None]:
+        return self.ranks.telling_failures() if self.ranks else _NOTHING
 
     def _has_gradients(self) -> int:
-        return int(any(parameter.grad is not None for parameter in self._state.parameters.values()))
+        return int(any([parameter.grad is not None for parameter in self._caller.state.parameters.values()]))  # noqa: C419
 
-    def _survey(self, call: Call, batch_dims: BatchDims) -> Situation:
-        if not self._state.is_current():
-            self._read_model()
-        batch = LocalBatch.of(call, batch_dims) if self.ranks else None
-        form, weights = (call.form, batch.dims if batch else None), weight_kinds(self._state)
-        suitable = [each for each in self._guarded if each.suits(form, weights, self._state)]
-        if not (batch and self.ranks):
-            return Situation(call.shapes, None, [0], suitable, self._has_gradients(), self._waiting.held())
-
-        bits = sum(1 << bit for bit, each in enumerate(self._guarded) if each in suitable)
-        kept, wants_kept = self.kept.count_current(self._state.parameters), int(self.kept.is_wanted)
-        shared = (replicas.read_by(each.program, self._state, call, batch.dims) for each in suitable)
-        values = replicas.digest({id(tensor): tensor for each in shared for tensor in each.values()}.values())
-        own = [batch.rows, batch.digest, values, bits, kept, wants_kept, self._has_gradients(), *self._waiting.held()]
-        heard = self.ranks.exchange(own, Occasion.FORWARD)
-        rows, digests, all_values, all_bits, kepts, *rest = map(list, zip(*heard, strict=True))
+    def _survey(self, call: Call, least_rows: int = 0) -> Situation:
+        self._caller.refresh()
+        if not self.ranks:
+            return Situation(call.shapes, None, (), _ONE_DEVICE, self._has_gradients(), self._waiting.held())
+        batch = LocalBatch.of(call, self._batch_dims)
+        kept, wants_kept = self.kept.count_current(self._caller.state.parameters), int(self.kept.is_wanted)
+        own = [batch.rows, batch.digest, kept, wants_kept, self._has_gradients(), *self._waiting.held()]
+        rows, digests, kepts, *rest = map(list, zip(*self.ranks.exchange(own, Occasion.FORWARD), strict=True))
         batch.check(self.ranks, rows, digests)
-        # If any rank sees something new, all capture again, and find out whether their graphs still agree.
-        bits = functools.reduce(operator.and_, all_bits)
-        suitable = [each for bit, each in enumerate(self._guarded) if bits >> bit & 1]
         wants_kept, has_gradients, *held = map(max, rest)
         self.kept.is_wanted = bool(wants_kept or has_gradients)
         if len(set(kepts)) > 1:
             self.kept.tensors.clear()
-        shapes = batch.with_rows(sum(rows) + rows.count(0))
-        agreed = suitable if len(set(all_values)) == 1 else []
-        return Situation(shapes, batch.dims, rows, suitable, has_gradients, Held(*held), agreed)
+        world, counts = joining.OnMesh(self.ranks, rows), tuple(max(count, least_rows) for count in rows)
+        return Situation(batch.with_rows(sum(counts)), batch.dims, counts, world, has_gradients, Held(*held))
 
-    def _find(self, call: Call, situation: Situation) -> tuple[Program, Binding]:
-        shapes, rows = situation.shapes, tuple(max(count, 1) for count in situation.rows)
-        for guarded in situation.suitable:
-            if binding := guarded.bind(shapes, rows):
-                return guarded.program, binding
-        earlier = [each.program for each in situation.suitable]
-        wider = roomier(shapes, earlier)
-        if wider != shapes and not any(program.capture.bind(wider) for program in earlier):
-            with contextlib.suppress(BudgetError, CaptureError):
-                guarded = self._add(call, situation, wider, max(*rows, *(program.rows for program in earlier)))
-                if binding := guarded.bind(shapes, rows):
-                    return guarded.program, binding
-        guarded = self._add(call, situation, shapes, max(rows))
-        binding = guarded.bind(shapes, rows)
-        assert binding
-        return guarded.program, binding
+    def _find(self, call: Call, situation: Situation, take: Take) -> Match:
+        match = self._agreed_match(take, situation.rows)
+        if match is None:
+            self._add(call, situation, take, take.tape()[0])
+            match = self._agreed_match(take, situation.rows)
+            assert match
+        return match
 
-    def _add(self, call: Call, situation: Situation, shapes: Shapes, rows: int) -> Guarded:
+    def _agreed_match(self, take: Take, rows: tuple[int, ...]) -> Match | None:
+        matches = self._programs.matches(take, rows)
+        if not self.ranks:
+            return matches[0] if matches else None
+        shared = replicas.read_by(matches[0], take) if matches else {}
+        own = [matches[0].bit, matches[0].digest, replicas.digest(shared.values())] if matches else [0, 0, 0]
+        bits, digests, values = map(set, zip(*self.ranks.exchange(own, Occasion.CHOOSING_A_PLAN), strict=True))
+        # If any rank sees something new, all capture again, and find out whether their graphs still agree.
+        if len(bits) > 1 or not matches:
+            return None
+        if len(digests) > 1:
+            raise RankMismatchError(
+                "the ranks' Python takes different paths, to other layers or other sizes. Give it the same settings on "
+                "all ranks, and the same seeds for `random` and NumPy"
+            )
+        if len(values) > 1:
+            replicas.reconcile(shared, self.ranks)
+        return matches[0]
+
+    def _add(self, call: Call, situation: Situation, take: Take, tape: Tape) -> None:
         self.kept.tensors.clear()
-        program = self._build(Request(self.model, self._forward, self._state, call.form, shapes, situation.dims), rows)
-        self._others |= program.capture.reads.keys() - self._state.paths.keys()
-        self._read_model()  # whose weights may have been built or sharded
-        self._guarded.append(Guarded(program, (call.form, situation.dims), weight_kinds(self._state), self._state))
+        like, rows = self._programs.like(tape), max(situation.rows, default=1)
+        earlier = [each.tape.numbers for each in like]
+        request = Request(self.model, self._caller.state, call.form, situation.shapes, tape, situation.dims, earlier)
+        most_rows, room, program = max([rows, *(each.program.rows for each in like)]), roomier(tape, like), None
+        if self.ranks.largest(bool(room)) if self.ranks else room:
+            with contextlib.suppress(BudgetError):
+                program = self._build(replace(request, room=room), most_rows)
+        if not (program and program.bind(tape.numbers, situation.rows)):
+            program = self._build(request, rows)
+        # The weights may have been built or sharded.
+        parameters, log = dict(self.model.named_parameters()), take.log
+        for place, source in enumerate(log.sources):
+            if source.slot.kind == "parameter":
+                log.tensors[place] = parameters.get(source.slot.name, log.tensors[place])
+        by_slot = {source.slot: tensor for source, tensor in zip(log.sources, log.tensors, strict=True)}
+        self._programs.add(Guarded.of(program, tape, [by_slot[source.slot] for source in tape.sources]))
         self.plans.append(program.plan)
         if len(self.plans) == _MANY_PLANS:
             warnings.warn(
-                f"snugfit has made {_MANY_PLANS} plans for this model. Compile it for the largest batch, and pass any "
-                "number that changes from step to step as a tensor",
-                stacklevel=7,
+                f"snugfit has made {_MANY_PLANS} plans for this model. Compile it for the largest batch, and see "
+                "whether its Python takes a new path on each call",
+                stacklevel=9,
             )
-        return self._guarded[-1]
 
-    def _start(self, call: Call, situation: Situation, program: Program, binding: Binding) -> Sequence[Any]:
-        """Run forward, and return its outputs."""
-        if self.ranks and situation.dims is not None and not any(each.program is program for each in situation.agreed):
-            replicas.reconcile(replicas.read_by(program, self._state, call, situation.dims), call.form, self.ranks)
+    def _start_on_the_whole_batch(self, call: Call, situation: Situation, take: Take) -> tuple[Run, Sequence[Tensor]]:
+        assert self.ranks and isinstance(situation.world, joining.OnMesh)
+        if any(take.log.sources[~ref].slot.kind == "input" for ref in take.log.written if ref < 0):
+            raise PlanError("forward changes an input in place, and so every rank needs at least one row")
+        cuts = joining.cuts(take, take.tape()[0], self._programs.guarded, sum(situation.rows))
+        joining.share_the_batch(take, situation.world)
+        shared = situation._replace(dims=(None,) * len(call.tensors), rows=(1,) * self.ranks.size)
+        run, outputs = self._start(call, shared, take)
+        return run, joining.own_rows(outputs, cuts, situation.rows, self.ranks.rank)
+
+    def _start(self, call: Call, situation: Situation, take: Take) -> tuple[Run, Sequence[Tensor]]:
+        """Run forward, and return its outputs too."""
+        match = self._find(call, situation, take)
+        program, binding = match.program, match.binding
         is_beside_others = self._waiting.make_room(program, situation.held).bytes > 0
-        # Beside a call that still waits, memory is counted without kept weights.
-        self.kept.prepare(program, frozenset() if is_beside_others else program.kept, self._state.parameters)
         routine = program.accumulating if situation.has_gradients or is_beside_others else program.fresh
-        _check_changed_inputs(call, routine.changed_inputs)
-        inputs = call.dense_tensors(call.form)
-        draws, collectives = ReplayedDraws(), None
+        given = match.tensors(take)
+        if routine.changed:
+            _check_changed(given, routine.changed)
+        tensors = given | {slot: dense(given[slot], order) for slot, order in program.input_orders}
+        draws, collectives = ReplayedDraws(take.draw_starts), None
         if self.ranks and program.axes:
+            # Beside a call that still waits, memory is counted without kept weights.
+            keys = frozenset() if is_beside_others or match.is_permuted else program.kept
+            self.kept.prepare(program, keys, self._caller.state.parameters)
             draws = SeededDraws(program.axes.coordinate, self.ranks.from_rank_0)  # type: ignore[assignment]
             collectives = Collectives(program.axes, binding.counts, self.kept)
-        tensors = program.tensors(self._state, inputs)
         number = next(self._waiting.numbers)
         run = Run(routine, program.capture, tensors, binding.sizes, draws, collectives, self.ranks, number)
         self._waiting.add(run)
         outputs = run.forward(program.device)
-        for index in routine.changed_inputs:
-            if inputs[index] is not call.tensors[index]:
-                call.tensors[index].detach().copy_(inputs[index].detach())
-        return outputs
+        for slot in routine.changed:
+            if tensors[slot] is not given[slot]:
+                given[slot].detach().copy_(tensors[slot].detach())
+        return run, outputs
+
+    def _check_assertions(self, take: Take, run: Run) -> None:
+        """On a GPU that waits for the end of backward, when the device has all its work and so does not stand idle."""
+        late = [each for each in take.assertions if type(each.holds) is not Tensor]
+        verdicts = self._verdicts = Verdicts([each for each in take.assertions if type(each.holds) is Tensor])
+        if verdicts.are_in or not run.is_waiting:
+            verdicts.check()
+
+        def finish() -> None:
+            verdicts.check()
+            Verdicts([each for each in late if type(each.holds) is Tensor]).check()
+
+        run.on_finish = finish
 
 
-def _check_changed_inputs(call: Call, changed: tuple[int, ...]) -> None:
-    for index in changed:
-        tensor = call.tensors[index]
-        if any(other is not tensor and _torch.storage_id(other) == _torch.storage_id(tensor) for other in call.tensors):
+_NOTHING = contextlib.nullcontext()
+
+
+def _check_changed(tensors: Mapping[Slot, Tensor], changed: Sequence[Slot]) -> None:
+    others = [tensor for slot, tensor in tensors.items() if slot.kind in ("input", "constant")]
+    for slot in changed:
+        tensor = tensors[slot]
+        if any(other is not tensor and _torch.storage_id(other) == _torch.storage_id(tensor) for other in others):
             raise PlanError(
-                f"forward changes input {call.form.inputs[index].argument!r} in place, and another input shares its "
-                "memory, which a plan cannot follow. Pass a clone"
+                f"forward changes {slot.name if slot.kind == 'input' else 'a tensor'} in place, and another input "
+                "shares its memory, which a plan cannot follow. Pass a clone"
             )

@@ -1,14 +1,17 @@
-"""Random numbers that backward can draw again. Generated code runs a random op under `with draws.at(key, device)`."""
+"""Random numbers that backward can draw again.
+
+Generated code runs a random op under `with draws.at(key, device)`, or `draws.once(device)` if it is never repeated.
+"""
 
 import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
 import torch
 
-from snugfit.generators import borrowed_generator, default_generator
+from snugfit.generators import borrowed_generator, default_generator, set_state
 
 Key: TypeAlias = tuple[str, int]
 
@@ -16,8 +19,18 @@ Key: TypeAlias = tuple[str, int]
 class ReplayedDraws:
     """On one device: forward draws from the default generator, as eager does, and backward rewinds it for a moment."""
 
-    def __init__(self) -> None:
+    def __init__(self, starts: Iterable[bytes | None]) -> None:
+        """`starts` has the state for each draw in turn, if Python has moved the generator on past it."""
         self._states: dict[Key, torch.Tensor] = {}
+        self._starts = iter(starts)
+
+    @contextlib.contextmanager
+    def once(self, device: torch.device) -> Iterator[None]:
+        start = next(self._starts, None)
+        with borrowed_generator(device) if start else contextlib.nullcontext() as generator:
+            if start and generator:
+                set_state(generator, start)
+            yield
 
     @contextlib.contextmanager
     def at(self, key: Key, device: torch.device) -> Iterator[None]:
@@ -26,8 +39,9 @@ class ReplayedDraws:
                 generator.set_state(self._states[key])
                 yield
         else:
-            self._states[key] = default_generator(device).get_state()
-            yield
+            with self.once(device):
+                self._states[key] = default_generator(device).get_state()
+                yield
 
 
 class SeededDraws:

@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from snugfit.capture.call import Shapes
 from snugfit.capture.pipeline import Capture
-from snugfit.capture.state import ModelState
+from snugfit.capture.tape.arguments import Number
 from snugfit.cost.allocator import Allowance
 from snugfit.cost.resident import Resident
 from snugfit.errors import BudgetError
@@ -44,11 +42,12 @@ class Program:
     shares: tuple[Share, ...]
     output_splits: tuple[Split | None, ...]  # where each output carries the batch
     resident: Resident
+    input_orders: tuple[tuple[Slot, tuple[int, ...]], ...]  # of the dims in memory, for inputs that may need a copy
     kept: frozenset[Key]  # the gathers whose results may stay for the next micro-batch
 
-    def bind(self, shapes: Shapes, rows: Sequence[int]) -> Binding | None:
-        """The symbols' values, given each rank's rows, or None if the program does not serve inputs of these sizes."""
-        found = self.capture.bind(shapes)
+    def bind(self, numbers: Sequence[Number], rows: Sequence[int]) -> Binding | None:
+        """The symbols' values, given each rank's rows, or None if the program does not serve a tape's numbers."""
+        found = self.capture.formulas.bind(numbers)
         if found is None or self.axes is None:
             return None if found is None else Binding(found, {})
         shape, coordinate = self.axes.shape, self.axes.coordinate
@@ -60,15 +59,6 @@ class Program:
             own = coordinate[share.axes[-1]]
             sizes |= {share.name: dealt[own], share.start: sum(dealt[:own])}
         return Binding(sizes, counts)
-
-    def tensors(self, state: ModelState, inputs: Sequence[Tensor]) -> dict[Slot, Tensor]:
-        by_kind: dict[str, Sequence[Tensor]] = {
-            "parameter": list(state.parameters.values()),
-            "buffer": list(state.buffers.values()),
-            "constant": self.capture.constants,
-            "input": inputs,
-        }
-        return {slot: by_kind[slot.kind][slot.index] for slot in self.capture.slots}
 
     def refusal_beside(self, held: int, worst_backward: int) -> BudgetError | None:
         """The error, if a call would not fit beside earlier ones that still wait for their backward.

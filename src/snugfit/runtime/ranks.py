@@ -37,6 +37,8 @@ class Occasion(enum.IntEnum):
     GATHERING_WEIGHTS = 4
     FAILURE = 5
     USING_A_SHARDED_TENSOR = 6
+    READING_A_VALUE = 7
+    CHOOSING_A_PLAN = 8
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")
@@ -158,7 +160,14 @@ class Ranks:
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
-        """If the work raises on any rank it raises on all, at their next exchange, so that none is left waiting."""
+        """If the work raises on any rank it raises on all, so that none is left waiting."""
+        with self.telling_failures():
+            yield
+        self.exchange([])
+
+    @contextlib.contextmanager
+    def telling_failures(self) -> Iterator[None]:
+        """If the work raises on this rank, the others raise at their next exchange."""
         try:
             yield
         except Exception as error:
@@ -167,7 +176,6 @@ class Ranks:
                 self._table(Occasion.FAILURE, [])
                 self._objects(f"{type(error).__name__}: {error}")
             raise
-        self.exchange([])
 
     def _table(self, occasion: Occasion, numbers: Sequence[int]) -> list[list[int]]:
         own = [self.rank, occasion, *numbers, *[0] * (_WIDTH - len(numbers))]

@@ -5,28 +5,26 @@ If they were not, ranks would compute different gradients for a replicated weigh
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
-from snugfit.capture.call import Call, CallForm
-from snugfit.capture.state import ModelState
+from snugfit.capture.tape.take import Take
 from snugfit.errors import RankMismatchError
 from snugfit.graph.nodes import Slot
-from snugfit.runtime.program import Program
+from snugfit.runtime.guards import Match
 from snugfit.runtime.ranks import Ranks
 
 _ROW = 1021  # words. The count is odd, so that a change of every sign does not wrap around to nothing
 _SMALL = 16 * _ROW  # bytes
 
 
-def read_by(program: Program, state: ModelState, call: Call, dims: Sequence[int | None]) -> dict[Slot, Tensor]:
-    """`dims` has each input's batch dim."""
-    read = (node.meta["slot"] for node in program.capture.step.graph.find_nodes(op="placeholder") if node.users)
-    slots = [slot for slot in read if slot.kind != "parameter" and (slot.kind != "input" or dims[slot.index] is None)]
-    tensors = program.tensors(state, call.tensors) if slots else {}
-    return {slot: tensors[slot] for slot in slots}
+def read_by(match: Match, take: Take) -> dict[Slot, Tensor]:
+    split = {slot for slot, place in match.places.items() if take.log.sources[place].batch_dim is not None}
+    tensors = match.tensors(take)
+    read = (node.meta["slot"] for node in match.program.capture.step.graph.find_nodes(op="placeholder") if node.users)
+    return {slot: tensors[slot] for slot in read if slot.kind != "parameter" and slot not in split}
 
 
 @torch.no_grad()
@@ -42,7 +40,7 @@ def digest(tensors: Iterable[Tensor]) -> int:
     return checksum
 
 
-def reconcile(tensors: Mapping[Slot, Tensor], form: CallForm, ranks: Ranks) -> None:
+def reconcile(tensors: Mapping[Slot, Tensor], ranks: Ranks) -> None:
     """Where they differ, rank 0's buffers win, as under DDP. Anything else is an error, on all ranks."""
     heard = ranks.gather([digest([tensor]) for tensor in tensors.values()])
     differing = {slot: row for slot, *row in zip(tensors, *heard, strict=True) if len(set(row)) > 1}
@@ -50,15 +48,15 @@ def reconcile(tensors: Mapping[Slot, Tensor], form: CallForm, ranks: Ranks) -> N
         other = next(rank for rank, each in enumerate(digests) if each != digests[0])
         if slot.kind == "input":
             raise RankMismatchError(
-                f"input {form.inputs[slot.index].argument!r} has no batch dim, so all ranks must pass the same values, "
+                f"input {_argument(slot)} has no batch dim, so all ranks must pass the same values, "
                 f"and those of rank {other} are not rank 0's. Broadcast it, or give it an entry for each row, as "
                 "x.expand(rows, *x.shape) does"
             )
         if slot.kind == "constant":
             raise RankMismatchError(
-                f"forward reads a tensor of shape {tuple(tensors[slot].shape)} that is no input, parameter or buffer, "
-                f"and its values on rank {other} are not rank 0's. Make it the same on all ranks, or register it as a "
-                "buffer, of which rank 0's wins"
+                f"forward uses a number or a tensor, of shape {tuple(tensors[slot].shape)}, that is no input, "
+                f"parameter or buffer, and its values on rank {other} are not rank 0's. Make it the same on all ranks, "
+                "with the same seeds for `random` and NumPy, or register it as a buffer, of which rank 0's wins"
             )
     for slot in differing:
         take_rank_0s(tensors[slot], ranks)
@@ -68,6 +66,11 @@ def reconcile(tensors: Mapping[Slot, Tensor], form: CallForm, ranks: Ranks) -> N
 def take_rank_0s(buffer: Tensor, ranks: Ranks) -> None:
     stored = _stored(buffer)
     stored.copy_(ranks.broadcast(stored))
+
+
+def _argument(slot: Slot) -> str:
+    position = slot.name.removeprefix("input_")
+    return position if position.isdecimal() else repr(slot.name)
 
 
 def _stored(tensor: Tensor) -> Tensor:

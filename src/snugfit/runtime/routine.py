@@ -28,7 +28,7 @@ class Routine:
     reread: tuple[Owned, ...]  # all of those
     recomputed_from: tuple[Owned, ...]  # what is read on the other side of the pause than in eager
     watched_outputs: tuple[int, ...]  # the outputs among either
-    changed_inputs: tuple[int, ...]  # those that it writes to
+    changed: tuple[Slot, ...]  # the inputs and constants that it writes to
     waiting: int  # the bytes that it holds between forward and backward
     accumulating_peak: int
     gradient_bytes: int
@@ -71,7 +71,7 @@ def _routine(start: Callable[..., Any], choice: Choice) -> Routine:
         reread=reread,
         recomputed_from=recomputed_from,
         watched_outputs=tuple(index for index in outputs if index in reread + recomputed_from),
-        changed_inputs=tuple(slot.index for slot in written if slot.kind == "input"),
+        changed=tuple(slot for slot in written if slot.kind in ("input", "constant")),
         waiting=timeline.waiting + timeline.resident.inputs,
         accumulating_peak=timeline.peak(accumulating=True),
         gradient_bytes=timeline.resident.gradients,

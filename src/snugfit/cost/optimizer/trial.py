@@ -3,20 +3,18 @@
 import contextlib
 import inspect
 import math
-import random
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from snugfit import _torch, lazy
 from snugfit._torch import optim
-from snugfit.capture.snapshot import Snapshot
+from snugfit.capture.rehearsal import undone
 from snugfit.cost.optimizer.instances import Convert, Optimizer, optimizers_in
 from snugfit.cost.optimizer.sandbox import Sandbox, Trace
 from snugfit.errors import PlanError
@@ -60,7 +58,7 @@ class Trial:
     def _run(self, sandbox: Sandbox, bowl: "_Bowl | None") -> Trace:
         lazies = {type(each) for each in self.parameters.values() if lazy.is_lazy(each)}
         with (
-            _undone(self.given, *self.parameters.values()),
+            undone(self.given, *self.parameters.values()),  # even a copy may lead to the user's own objects
             warnings.catch_warnings(),
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -190,14 +188,3 @@ class _Bowl:
             weight.grad.copy_(gradient)  # type: ignore[union-attr]
             loss = loss + (gradient * offset).real.sum() / 2
         return loss
-
-
-@contextlib.contextmanager
-def _undone(*reached: object) -> Iterator[None]:
-    """A copy may still lead to the user's own objects, and a function that makes optimizers works on them directly."""
-    generators = torch.default_generator, random.random.__self__, np.random.random.__self__  # type: ignore[attr-defined]
-    snapshot = Snapshot(*reached, *generators)
-    try:
-        yield
-    finally:
-        snapshot.restore()

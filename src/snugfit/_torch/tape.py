@@ -1,0 +1,124 @@
+"""The private torch APIs behind the tape. Most run on every call, where the public ones would be far slower."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.nn.attention import _cur_sdpa_kernel_backends
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
+
+from snugfit._torch import TorchDispatchMode
+
+# A tensor without memory, from a class, a shape, strides and an offset.
+make_hollow = Tensor._make_wrapper_subclass
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_in_transform = torch._C._are_functorch_transforms_active  # such as `vmap`
+function_mode_depth = torch._C._len_torch_function_stack
+dispatch_mode_depth = torch._C._len_torch_dispatch_stack
+function_modes_disabled = torch._C.DisableTorchFunction
+outside_transforms = temporarily_clear_interpreter_stack
+
+# The frames of these tell which module is running, and which check asks for a value.
+MODULE_CALL = nn.Module._call_impl.__code__
+CHECK_ALL = torch._check_tensor_all_with.__code__
+ASSERT, ASSERT_ASYNC = torch._assert, torch._assert_async
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+
+# Torch 2.14 renamed the generator behind a non-reentrant checkpoint, and passes it its options by name.
+_CHECKPOINT_OPTIONS_BY_NAME = hasattr(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator_impl")
+
+
+class _Running(threading.local):
+    tracer: Any = None
+
+
+running = _Running()
+
+
+def attention_backends() -> tuple[Any, ...]:
+    """Those that `sdpa_kernel` allows, the preferred one first."""
+    return tuple(_cur_sdpa_kernel_backends(with_priority=True))
+
+
+def install_modes(function_mode: TorchFunctionMode, dispatch_mode: TorchDispatchMode) -> None:
+    """Beneath the caller's function modes, which so have their say first. The default device insists on the bottom.
+
+    Entering a dispatch mode with `with` would also set flags that all threads share.
+    """
+    modes = _pop_function_modes()
+    at = sum(isinstance(mode, DeviceContext) for mode in modes[:1])
+    _push_function_modes([*modes[:at], function_mode, *modes[at:]])
+    torch._C._push_on_torch_dispatch_stack(dispatch_mode)
+
+
+def remove_modes(function_mode: TorchFunctionMode) -> None:
+    torch._C._pop_torch_dispatch_stack(None)
+    _push_function_modes([mode for mode in _pop_function_modes() if mode is not function_mode])
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """A context in which this thread's ops really run, and no mode sees them."""
+    tracer, running.tracer = running.tracer, None
+    function_modes = _pop_function_modes()
+    dispatch_modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(dispatch_mode_depth())]
+    try:
+        yield
+    finally:
+        for mode in reversed(dispatch_modes):
+            torch._C._push_on_torch_dispatch_stack(mode)
+        _push_function_modes(function_modes)
+        running.tracer = tracer
+
+
+def _pop_function_modes() -> list[Any]:
+    """From the bottom of the stack to its top."""
+    return [torch._C._pop_torch_function_stack() for _ in range(function_mode_depth())][::-1]
+
+
+def _push_function_modes(modes: list[Any]) -> None:
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+@functools.cache
+def divert_autograd(announce: Callable[..., None], region: Callable[..., Any]) -> None:
+    """No mode sees a custom autograd function or a checkpoint. From now on, a thread that runs a tracer reports them.
+
+    `Function.apply` calls `announce(tracer, function, ctx)` just before it looks up the function's `forward`. It
+    cannot be patched itself: users hold references to it, and since torch 2.14 it is written in C++. A checkpoint runs
+    its function once, in the context `region(tracer, context_fn)`.
+    """
+    module = torch.utils.checkpoint
+    generator = "_checkpoint_without_reentrant_generator" + "_impl" * _CHECKPOINT_OPTIONS_BY_NAME
+    usual_reentrant, usual_generator = module.CheckpointFunction.apply, getattr(module, generator)
+
+    def make_context(ctx: Any) -> None:
+        if running.tracer:
+            announce(running.tracer, ctx._forward_cls, ctx)
+
+    def reentrant(function: Callable[..., Any], keep_rng: bool, *args: Any) -> Any:
+        if not running.tracer:
+            return usual_reentrant(function, keep_rng, *args)
+        with region(running.tracer, module.noop_context_fn):
+            return function(*args)
+
+    def inline(context_fn: Callable[[], Any]) -> Iterator[None]:
+        with region(running.tracer, context_fn):
+            yield
+
+    def non_reentrant(*args: Any, **kwargs: Any) -> Any:
+        if not running.tracer:
+            return usual_generator(*args, **kwargs)
+        return inline(kwargs["context_fn"] if _CHECKPOINT_OPTIONS_BY_NAME else args[2])
+
+    torch.autograd.function.BackwardCFunction.__init__ = make_context  # type: ignore[method-assign, assignment]
+    module.CheckpointFunction.apply = staticmethod(reentrant)  # type: ignore[method-assign, assignment]
+    setattr(module, generator, non_reentrant)

@@ -1,0 +1,52 @@
+"""Which tapes a graph holds for, beside the one that it was made from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from snugfit.capture.tape.arguments import Number
+from snugfit.graph.nodes import Slot
+from snugfit.graph.sizes import Size, Sizes, evaluate
+
+
+class NumberInput(NamedTuple):
+    slot: Slot
+    sites: list[int]
+    dtype: torch.dtype
+    device: torch.device
+
+    def tensor(self, numbers: Sequence[Number]) -> torch.Tensor:
+        return torch.full((), numbers[self.sites[0]], dtype=self.dtype, device=self.device)
+
+
+@dataclass(frozen=True)
+class Formulas:
+    """What each number of a tape must be."""
+
+    constants: Mapping[int, Number]  # by site
+    sizes: Mapping[Size, Sequence[int]]  # each expression's sites
+    inputs: Sequence[NumberInput]
+    symbols: Mapping[str, int]  # each is the magnitude of the number at a site
+    condition: Callable[[Sequence[int]], bool]  # of the symbols' values
+    limits: Mapping[Size, int]  # the sizes that memory was planned for
+
+    def values(self, numbers: Sequence[Number]) -> dict[str, int]:
+        return {name: abs(int(numbers[site])) for name, site in self.symbols.items()}
+
+    def bind(self, numbers: Sequence[Number]) -> Sizes | None:
+        """The symbols' values, or None if the graph does not hold for these numbers."""
+        values = self.values(numbers)
+        holds = (
+            all(_is_same(numbers[site], value) for site, value in self.constants.items())
+            and all(_is_same(numbers[site], numbers[each.sites[0]]) for each in self.inputs for site in each.sites)
+            and self.condition(list(values.values()))
+            and all({numbers[site] for site in sites} == {evaluate(size, values)} for size, sites in self.sizes.items())
+            and all(evaluate(size, values) <= most for size, most in self.limits.items())
+        )
+        return values if holds else None
+
+
+def _is_same(first: Number, second: Number) -> bool:
+    return first == second or (first != first and second != second)

@@ -1,0 +1,166 @@
+"""Decides what each number on a tape stands for, since Python saw only plain ints.
+
+A wrong guess costs a plan and never a result: a plan serves a call only if its formulas give that call's very numbers.
+
+    torch.arange(12)     It may be a size, so it gets a symbol of its own for a trial run. There, adding the positions
+                         to the tokens demands that the symbol equal `length`.
+    x.view(8, 12, -1)    It follows from the shape of `x`, as `reshapes` explains.
+    loss * 0.37          It is a constant, unless it was another in an earlier call. Then it is an input.
+"""
+
+import functools
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+
+from snugfit import _torch
+from snugfit.capture import numbers
+from snugfit.capture.reshapes import RESHAPES
+from snugfit.capture.tape.arguments import Number
+from snugfit.capture.tape.tape import Tape
+from snugfit.graph.sizes import quotient
+from snugfit.graph.step import GLOBAL_BATCH
+
+_FACTORIES = "arange linspace eye zeros ones full empty empty_strided rand randn randint randperm"
+_OF_IMAGES = frozenset({"pad", "constant_pad_nd", "interpolate"})
+_TAKING_SIZES = _OF_IMAGES | {
+    *_FACTORIES.split(),
+    *(f"new_{name}" for name in _FACTORIES.split()),
+    *("getitem", "setitem", "narrow", "slice", "select", "split", "split_with_sizes", "tensor_split", "as_strided"),
+    *("expand", "broadcast_to", "repeat", "tile", "repeat_interleave", "one_hot", "layer_norm", "nonzero_static"),
+}
+_HUGE = 1 << 31  # an end that means "all the rest"
+
+
+class Sites:
+    def __init__(self, tape: Tape, earlier: Sequence[Sequence[Number]], on_mesh: bool) -> None:
+        """`earlier` has the numbers of the tapes with this outline that plans were made for."""
+        self.tape, self.histories = tape, list(zip(*earlier, tape.numbers, strict=True))
+        self.named = _name_dims(tape, on_mesh)  # the sites of inputs' dims that are likely to vary
+        self._sizes = {tape.numbers[site] for site in self.named}
+        self._has_lengths = len(set(self.named.values())) > 1
+        self.inputs: dict[int, Hashable] = {}  # sites with equal keys share a tensor
+        self.doubtful: dict[int, Hashable] = {}  # or a symbol
+        for index, source in enumerate(tape.sources):
+            for site in tape.sites_of_source(index) if source.slot.kind == "constant" and source.order else ():
+                if self._may_be_a_size(site):
+                    self.doubtful[site] = site
+        for index in range(len(tape.steps)):
+            self._sort_step(index)
+
+    def varies(self, site: int) -> bool:
+        return len(set(map(repr, self.histories[site]))) > 1
+
+    def resembles_a_size(self, site: int) -> bool:
+        value = abs(self.tape.numbers[site])
+        return value > 2 and not self._sizes.isdisjoint((value, value + 1, 2 * value))
+
+    def _sort_step(self, index: int) -> None:
+        call, line = self.tape.steps[index].signature.call, self.tape.origins[index].source
+        for at, (site, may_be_input) in enumerate(
+            zip(self.tape.sites_of_step(index), numbers.may_be_inputs(call), strict=True)
+        ):
+            key, value = (line, call.function, at, repr(self.histories[site])), self.tape.numbers[site]
+            if may_be_input:
+                if self.varies(site) or (call.name in numbers.ARITHMETIC and abs(value) in self._from_sizes):
+                    self.inputs[site] = key
+            elif isinstance(value, int) and call.name not in RESHAPES and self._may_be_a_size(site):
+                is_sized = call.name in _TAKING_SIZES and (self._has_lengths or call.name not in _OF_IMAGES)
+                if is_sized or self.varies(site):
+                    self.doubtful[site] = key
+
+    def _may_be_a_size(self, site: int) -> bool:
+        value = abs(self.tape.numbers[site])
+        is_related = self._has_lengths or any(size > 1 and value % size == 0 for size in self._sizes)
+        return 1 < value < _HUGE and (is_related or self.resembles_a_size(site) or self.varies(site))
+
+    @functools.cached_property
+    def _from_sizes(self) -> set[float]:
+        """What code commonly computes from a count."""
+        sizes = {size for size in self._sizes if size > 1}
+        counts = sizes | {size - 1 for size in sizes}
+        counts |= {count * size for count in counts for size in sizes}
+        counts |= {math.prod(source.metadata.shape) for source in self.tape.sources if source.slot.kind == "input"}
+        forms = ((n, 1 / n, n**0.5, n**-0.5, 1 / math.sqrt(n), math.log(n)) for n in counts if n > 1)
+        return {value for each in forms for value in each}
+
+
+def _name_dims(tape: Tape, on_mesh: bool) -> dict[int, str]:
+    """Inputs that agree in a dim's size share its symbol."""
+    names: dict[tuple[int, int], str] = {}
+    named = {}
+    inputs = [(source, index) for index, source in enumerate(tape.sources) if source.slot.kind == "input"]
+    for source, index in sorted(inputs, key=lambda pair: pair[0].slot.index):
+        shape = source.metadata.shape
+        # The sides of an image seldom change, and as symbols they make every convolution slow to trace.
+        varying = 1 if len(shape) > 3 and source.metadata.dtype.is_floating_point else len(shape)
+        for dim, site in enumerate(tape.sites_of_source(index)):
+            if dim == source.batch_dim:
+                named[site] = GLOBAL_BATCH.name
+            elif dim < varying:
+                stem = ("size" if on_mesh else "batch", "length", "size")[min(dim, 2)]
+                fresh = f"{stem}_{len(names)}" if stem in names.values() else stem
+                named[site] = names.setdefault((dim, shape[dim]), fresh)
+    return named
+
+
+def solve(
+    guards: Iterable[Any], sites: Sites, symbols: Mapping[sympy.Symbol, int]
+) -> tuple[dict[sympy.Symbol, sympy.Expr], list[sympy.Symbol]]:
+    """From a trial run's guards: a formula for each doubtful symbol, and those that stay symbols of their own.
+
+    `symbols` gives a site for each symbol, those of the inputs' dims included.
+    """
+    samples = [
+        {symbol: sympy.Integer(abs(sites.histories[site][at])) for symbol, site in symbols.items()}
+        for at in range(len(sites.histories[0]))
+    ]
+    # What is left unsolved is taken for a constant, so the likeliest sizes are solved for first.
+    likeliest = sorted(symbols, key=lambda s: (sites.varies(symbols[s]), samples[-1][s], symbols[s]), reverse=True)
+    unknowns = {symbol: rank for rank, symbol in enumerate(likeliest) if symbols[symbol] not in sites.named}
+    relations = [each for guard in guards for each in sympy.And.make_args(guard) if each.is_Relational]
+    relations = [each for each in relations if each.lhs.is_integer and each.free_symbols <= symbols.keys()]
+    demanded = [each.lhs - each.rhs for each in relations if isinstance(each, sympy.Eq)]
+    solution: dict[sympy.Symbol, sympy.Expr] = {}
+    # A table that was just long enough may as well be longer than the next call needs.
+    tables = {symbol for symbol in unknowns if symbols[symbol] < sites.tape.sites_of_step(0).start}
+    guessed = [zero for zero in _tight(relations, samples) if tables.isdisjoint(zero.free_symbols)]
+    for zero in (*demanded, *demanded, *guessed):
+        zero = sympy.expand(zero.xreplace(solution))
+        for unknown in sorted(zero.free_symbols & unknowns.keys(), key=unknowns.__getitem__):
+            if (formula := _solved_for(unknown, zero)) is not None:
+                solution = {other: each.xreplace({unknown: formula}) for other, each in solution.items()}
+                solution[unknown] = formula
+                break
+    left = [symbol for symbol in symbols if symbol in unknowns and symbol not in solution]
+    bounds = (each.xreplace(solution) for each in relations if not isinstance(each, sympy.Eq | sympy.Ne))
+    within_fixed_dims = set()
+    for bound in bounds:
+        if bound.free_symbols <= set(left) and all(abs(each) < _HUGE for each in bound.atoms(sympy.Integer)):
+            within_fixed_dims |= bound.free_symbols
+    suspects = {symbol for symbol in left if sites.resembles_a_size(symbols[symbol])} - within_fixed_dims
+    free = [symbol for symbol in left if sites.varies(symbols[symbol]) or symbol in suspects]
+    constants = {symbol: samples[-1][symbol] for symbol in left if symbol not in free}
+    return {symbol: formula.xreplace(constants) for symbol, formula in solution.items()} | constants, free
+
+
+def _tight(relations: Iterable[Any], samples: Sequence[Mapping[sympy.Symbol, Any]]) -> Iterator[sympy.Expr]:
+    """An index that has always gone to the very end of a dim, as in `x[:, :length]`, is taken to do so again."""
+    for relation in relations:
+        if not isinstance(relation, sympy.Eq | sympy.Ne) and len(relation.free_symbols) > 1:
+            slack = relation.gts - relation.lts - int(isinstance(relation, sympy.Lt | sympy.Gt))
+            if all(slack.xreplace(sample) == 0 for sample in samples):
+                yield slack
+
+
+def _solved_for(unknown: sympy.Symbol, zero: sympy.Expr) -> sympy.Expr | None:
+    factor = zero.coeff(unknown)
+    rest = sympy.expand(factor * unknown - zero)
+    if factor == 0 or unknown in rest.free_symbols | factor.free_symbols:
+        return None
+    exact = quotient(rest, factor)
+    if exact is None and factor.is_Integer:
+        return _torch.FloorDiv(rest * sympy.sign(factor), abs(factor))
+    return None if exact is None else sympy.sympify(exact)

@@ -1,0 +1,172 @@
+"""The calls that need the values in a tensor. Those that depend on no weight are worked out on the spot."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit._torch.tape import untraced
+from snugfit.capture.tape.log import Unknowable
+from snugfit.capture.tape.origins import user_line
+from snugfit.capture.tape.stand_in import StandIn
+from snugfit.capture.tape.tracer import Tracer
+from snugfit.errors import CaptureError
+
+Kwargs = Mapping[str, Any]
+
+
+def read(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
+    """Make the call on real tensors."""
+    tensors: list[Tensor] = []
+    map_tensors((args, kwargs), tensors.append)
+    refs = [tracer.look_up(tensor)[0] for tensor in tensors]
+    with untraced():
+        try:
+            values = iter(tracer.log.values(refs))
+        except Unknowable:
+            raise _refusal(function) from None
+        real_args, real_kwargs = map_tensors((args, kwargs), lambda _: next(values))
+        return function(*real_args, **real_kwargs)
+
+
+def shown(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
+    """Printing a tensor works even if it has no values yet, unless a format asks for a number."""
+    tensor, *options = args
+    if type(tensor) is not StandIn and tracer.reals.get(id(tensor), (None,))[0] not in tracer.log.written:
+        return directly(tracer, function, args, kwargs)
+    if tracer.log.needs_weights(tracer.look_up(tensor)[0]) and not any(options):
+        return f"tensor(<not computed yet>, size={tuple(tensor.shape)}, dtype={tensor.dtype})"
+    return read(tracer, function, args, kwargs)
+
+
+def directly(_tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
+    with untraced():
+        return function(*args, **kwargs)
+
+
+def from_the_host(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
+    """`torch.tensor` and its like. The data is an input of the plan, so other data costs no other plan."""
+    if function is Tensor.new_tensor:
+        like, *args = args
+        function, kwargs = torch.tensor, {"dtype": like.dtype, "device": like.device, **kwargs}
+    if isinstance(args[0] if args else kwargs.get("data"), Tensor):
+        return tracer.call(function, args, kwargs)
+    options = {name: value for name, value in kwargs.items() if name != "requires_grad"}
+    made = tracer.call(Tensor.clone, [read(tracer, function, args, options)])
+    return tracer.__torch_function__(Tensor.requires_grad_, (), [made]) if kwargs.get("requires_grad") else made
+
+
+def computed(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
+    """Make the call now, and give its results to the plan as constants."""
+    name = function.__name__.partition(".")[0]
+    if name.endswith("_") and not name.endswith("__"):
+        changed = read(tracer, lambda first, *rest, **options: function(first.clone(), *rest, **options), args, kwargs)
+        return tracer.call(Tensor.copy_, [args[0], changed])
+    given: list[Tensor] = []
+    map_tensors((args, kwargs), given.append)
+    is_differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
+    if name.endswith("_like"):  # which needs no values
+        with untraced():
+            args, is_differentiable = [tracer.look_up(args[0])[1].empty(), *args[1:]], False
+            return_value = function(*args, **kwargs)
+    else:
+        return_value = read(tracer, function, args, kwargs)
+
+    def constant(result: Tensor) -> Any:
+        if is_differentiable and result.is_floating_point():
+            raise _refusal(function)
+        return tracer.call(Tensor.clone, [result])
+
+    return map_tensors(return_value, constant)
+
+
+def with_numbers(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
+    """For a tensor that is given in place of a number, as in `x[:n]` and `torch.arange(n)`."""
+    replaced = []
+
+    def number(tensor: Tensor) -> Any:
+        is_first = bool(args) and tensor is args[0]
+        if tensor.numel() != 1 or (is_first and function.__name__ not in ("arange", "linspace", "zeros", "ones")):
+            return tensor
+        if tensor.requires_grad or (tensor.ndim and function in (Tensor.__getitem__, Tensor.__setitem__)):
+            return tensor
+        replaced.append(tensor)
+        return read(tracer, Tensor.item, [tensor], {})
+
+    plain_args, plain_kwargs = map_tensors((args, kwargs), number)
+    return tracer.call(function, plain_args, plain_kwargs) if replaced else computed(tracer, function, args, kwargs)
+
+
+def with_counts(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
+    """For a result whose size depends on values. Where it can, the op stays in the plan, and is told that size."""
+    name, first = function.__name__.partition(".")[0], args[0] if args else None
+    if name in ("__getitem__", "index"):
+        index = args[1] if isinstance(args[1], tuple) or name == "index" else [args[1]]
+        parts = [part for each in index for part in (_positions(tracer, each) if _is_mask(each) else [each])]
+        if len(parts) > len(index) or any(map(_is_mask, index)):
+            return tracer.call(function, [first, tuple(parts)])
+    elif name == "masked_select" and len(args) == 2:
+        tensor, mask = tracer.call(torch.broadcast_tensors, args)
+        return tracer.call(Tensor.__getitem__, [tensor, _positions(tracer, mask)])
+    elif name in ("nonzero", "argwhere", "where") and first is not None and first.ndim:
+        return _positions(tracer, first) if name == "where" or kwargs.get("as_tuple") else _nonzero(tracer, first)
+    elif name == "repeat_interleave" and len(args) > 1 and first is not None and first.is_floating_point():
+        dim = args[2] if len(args) > 2 else kwargs.get("dim")
+        count = first.numel() if dim is None else first.shape[dim]
+        size = read(tracer, lambda repeats: int(repeats.expand(count).sum()), args[1:2], {})
+        return tracer.call(function, args, {**kwargs, "output_size": size})
+    return computed(tracer, function, args, kwargs)
+
+
+def with_index_tensors(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
+    """A list of positions is data too."""
+
+    def converted(index: Any) -> Any:
+        return directly(tracer, torch.tensor, [index], {"device": args[0].device}) if is_positions(index) else index
+
+    index = tuple(map(converted, args[1])) if isinstance(args[1], tuple) else converted(args[1])
+    return tracer.call(function, [args[0], index, *args[2:]], kwargs)
+
+
+def is_positions(index: Any) -> bool:
+    return type(index) is list and bool(index) and all(isinstance(each, int) for each in index)
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
+        items = [map_tensors(item, change) for item in value]
+        return (
+            type(value)(*items) if hasattr(value, "_fields") and not hasattr(value, "n_fields") else type(value)(items)
+        )
+    if isinstance(value, slice):
+        return slice(*map_tensors((value.start, value.stop, value.step), change))
+    return {key: map_tensors(item, change) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _is_mask(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8) and index.ndim > 0
+
+
+def _nonzero(tracer: Tracer, tensor: Tensor) -> Any:
+    count = read(tracer, _count_nonzero, [tensor], {})
+    return tracer.call(torch.nonzero_static, [tensor], {"size": count})
+
+
+def _count_nonzero(tensor: Tensor) -> int:
+    return int(tensor.count_nonzero())
+
+
+def _positions(tracer: Tracer, mask: Tensor) -> Any:
+    return tracer.call(Tensor.unbind, [_nonzero(tracer, mask), 1])
+
+
+def _refusal(function: Any) -> CaptureError:
+    name = getattr(function, "__name__", "").strip("_")
+    return CaptureError(
+        f"{user_line()}: this line needs the values in a tensor{f' ({name})' * name.isidentifier()} that depends on "
+        "weights or gradients, and those are computed only after the model's Python has run. Use torch.where or a "
+        "mask, or return the tensor and read it afterwards"
+    )
