@@ -336,7 +336,7 @@ class _Draws:
 
     def changes(self, is_alone: bool) -> Iterator[tuple[str, Callable[[], object]]]:
         for generator in (self.python, self.numpy, self.torch):
-            if generator.read() != generator.first if is_alone else generator.we_drew:
+            if generator.read() != generator.first and (is_alone or generator.we_drew):
                 yield generator.label, functools.partial(generator.rewind, is_alone)
 
 

@@ -130,7 +130,8 @@ def solve(
     for zero in (*demanded, *demanded, *guessed):
         zero = sympy.expand(zero.xreplace(solution))
         for unknown in sorted(zero.free_symbols & unknowns.keys(), key=unknowns.__getitem__):
-            if (formula := _solved_for(unknown, zero)) is not None:
+            formula = _solved_for(unknown, zero)
+            if formula is not None and formula.xreplace(samples[-1]) == samples[-1][unknown]:
                 solution = {other: each.xreplace({unknown: formula}) for other, each in solution.items()}
                 solution[unknown] = formula
                 break
