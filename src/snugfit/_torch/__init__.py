@@ -248,6 +248,10 @@ class SymbolicSizes:
         """Lower for an expression whose first symbol was made earlier."""
         return next(at for at, symbol in enumerate(self._examples) if symbol in size.free_symbols)
 
+    def replaced(self, size: sympy.Expr) -> sympy.Expr:
+        """With what is known by now of its symbols."""
+        return self._env.replace(size)
+
     def guards(self) -> list[Any]:
         """All that running code has needed to be true."""
         return [guard.expr for guard in self._env.guards]

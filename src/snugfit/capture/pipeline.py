@@ -142,6 +142,8 @@ def _capture(request: Request, sites: Sites, symbols: _Symbols, decompositions: 
         recording = functionalized(recording, decompositions)
     world = reading.world
     condition = world.condition() if is_symbolic else lambda values: list(values) == list(sizes.values())
+    # Of two symbols that turned out equal torch keeps either, and the name of an input's dim must be the one to stay.
+    names |= {world.replaced(old): name for old, name in reversed(names.items()) if world.replaced(old) in names}
     freezer = Freezer(names, world.equalities())
     step = assemble(recording, freezer, sizes)
     constants, by_formula = {}, defaultdict(list)
