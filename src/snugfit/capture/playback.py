@@ -26,6 +26,7 @@ class Reading:
     world: _torch.SymbolicSizes
     values: list[Any]  # for each site, a number or a symbolic one
     is_symbolic: bool
+    guesses: frozenset[Any] = frozenset()  # torch's symbols for the doubtful sites that have never varied
 
 
 class Player:
@@ -99,7 +100,7 @@ class Player:
             shape, sites = [shape[int(plain[sites[0]])]], sites[1:]
         varies = list(map(reading.sites.varies, sites))
         sizes = [int(plain[site]) for site in sites]
-        reading.values[sites.start : sites.stop] = symbolic_sizes(shape, sizes, varies, reading.world)
+        reading.values[sites.start : sites.stop] = symbolic_sizes(shape, sizes, varies, reading.world, reading.guesses)
 
 
 class _Function(torch.autograd.Function):
