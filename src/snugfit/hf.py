@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -55,7 +56,6 @@ class Trainer(transformers.Trainer):
         self.args.average_tokens_across_devices = True  # the model sees the global batch
         self._evaluating: CompiledModule | None = None
         self._optimizer_folder: str | None = None
-        self._loss_function: _LossFunction | None = None
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -65,14 +65,16 @@ class Trainer(transformers.Trainer):
         self._only_the_loss = is_planned and (not return_outputs or self._drops_outputs)
         try:
             if has_criterion and is_planned:
-                result = self._planned_criterion(model, inputs, num_items_in_batch)
+                loss, outputs = model(**inputs, criterion_options={"num_items_in_batch": num_items_in_batch})
             else:
-                result = super().compute_loss(model, inputs, True, num_items_in_batch)
+                loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        except Exception as error:
+            if not (has_criterion and is_planned and _is_refusal(error)):
+                raise
+            with self._criterion_outside(str(error)):
+                return Trainer.compute_loss(self, model, inputs, return_outputs, num_items_in_batch)
         finally:
             self._only_the_loss = False
-        if result is None:
-            return Trainer.compute_loss(self, model, inputs, return_outputs, num_items_in_batch)
-        loss, outputs = result
         if is_planned and (self.model_accepts_loss_kwargs or self.compute_loss_func) and num_items_in_batch is not None:
             loss = loss / self.args.world_size  # the base class takes it for one rank's share, and scales it up
         return (loss, outputs) if return_outputs else loss
@@ -106,32 +108,37 @@ class Trainer(transformers.Trainer):
         """Accelerate leaves a model alone that is wrapped already, where it would otherwise add DDP."""
         return _Routed(self.model, self._call)
 
-    def _planned_criterion(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any) -> Any:
-        """The loss and the outputs, with label smoothing or `compute_loss_func` in the plan. None if it cannot be."""
-        if self._loss_function is None or self._loss_function.function is not self.compute_loss_func:
-            self._loss_function = _LossFunction(self.compute_loss_func, self.model)
-            self.compiled = self._evaluating = None
-        reason = self._loss_function.obstacle()
-        if self._mesh and self.compute_loss_func and Ranks.of(self._mesh).largest(reason is not None):
-            reason = reason or "another rank's compute_loss_func has Python state"
-        if reason is None:
-            try:
-                return model(**inputs, criterion_options={"num_items_in_batch": num_items_in_batch})
-            except (CaptureError, RankMismatchError) as error:
-                # A function that logs on one rank alone fails to be captured only there.
-                if isinstance(error, RankMismatchError) and f"with {CaptureError.__name__}:" not in str(error):
-                    raise
-                reason = str(error)
-        warnings.warn(f"the loss is computed outside the plan, and beside the budget, since {reason}", stacklevel=3)
+    @contextlib.contextmanager
+    def _criterion_outside(self, reason: str) -> Iterator[None]:
+        """Take the loss out of the plan. If the call then succeeds the loss was to blame, and it stays out."""
         self._plans_the_criterion, self.compiled, self._evaluating = False, None, None
-        return None
+        try:
+            yield
+        except BaseException:
+            self._plans_the_criterion = True
+            raise
+        warnings.warn(f"the loss is computed outside the plan, and beside the budget, since {reason}", stacklevel=4)
 
     def _call(self, args: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
-        is_training = torch.is_grad_enabled()
         inputs = {**inputs, "only_the_loss": self._only_the_loss}
-        with contextlib.nullcontext() if "criterion_options" in inputs else self.accelerator.autocast():
-            step = (self.compiled if is_training else self._evaluating) or self._compile(args, inputs, is_training)
+        if "criterion_options" not in inputs:
+            with self.accelerator.autocast():
+                return self._step(args, inputs)(*args, **inputs)
+        step = self._step(args, inputs)
+        # A function may first be refused late, as when it logs every tenth step. It then runs again on the same batch,
+        # and must not count that twice. The model and the data are too large to be looked through on each call.
+        large = self.model, self.optimizer, self.lr_scheduler, self.accelerator, self.train_dataset, self.eval_dataset
+        before = Snapshot(self.compute_loss_func, ignored=large)
+        try:
             return step(*args, **inputs)
+        except Exception as error:
+            if _is_refusal(error):
+                before.restore()
+            raise
+
+    def _step(self, args: tuple[Any, ...], inputs: dict[str, Any]) -> CompiledModule:
+        is_training = torch.is_grad_enabled()
+        return (self.compiled if is_training else self._evaluating) or self._compile(args, inputs, is_training)
 
     def _compile(self, args: tuple[Any, ...], inputs: dict[str, Any], is_training: bool) -> CompiledModule:
         optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # from inside accelerate's wrapper
@@ -142,9 +149,7 @@ class Trainer(transformers.Trainer):
             )
         options = {name: value for name, value in self._options.items() if is_training or name in _SHARED_OPTIONS}
         criterion = functools.partial(super().compute_loss, return_outputs=True)
-        # A plan is made again whenever a value changes that its forward could read.
-        planned = criterion if self._plans_the_criterion else None
-        forward = functools.partial(_forward, planned, self._loss_function, self.accelerator)
+        forward = functools.partial(_forward, criterion, self.compute_loss_func, self.accelerator)
         step = api.compile(self.model, args, inputs, mesh=self._mesh, forward=forward, optimizer=optimizer, **options)
         setattr(self, "compiled" if is_training else "_evaluating", step)
         if is_training and self._optimizer_folder:
@@ -176,28 +181,6 @@ class Trainer(transformers.Trainer):
         return None
 
 
-class _LossFunction:
-    """A plan never calls it again. So it can be in one only while all that it reaches is known to stay as it is."""
-
-    def __init__(self, function: Callable[..., Any] | None, model: nn.Module) -> None:
-        self.function = function
-        self._state = Snapshot(function, ignored=[*model.modules(), *model.parameters()])  # which compile watches
-
-    def obstacle(self) -> str | None:
-        if self._state.opaque:
-            return f"compute_loss_func uses {self._state.opaque[0]}, which may not do the same on each call"
-        return "a value has changed that compute_loss_func can read" if self._state.has_changed() else None
-
-    @contextlib.contextmanager
-    def without_side_effects(self) -> Iterator[None]:
-        try:
-            yield
-            if self._state.has_changed():
-                raise CaptureError("compute_loss_func changes Python state, as by counting or logging")
-        finally:
-            self._state.restore()
-
-
 class _Routed(nn.Module):
     def __init__(self, module: nn.Module, call: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> None:
         super().__init__()
@@ -216,9 +199,18 @@ class _Routed(nn.Module):
         return getattr(super().__getattr__("module"), name)
 
 
+def _is_refusal(error: Exception) -> bool:
+    """Whether a plan cannot follow the Python. All ranks get the same answer, though their errors may differ."""
+    if not isinstance(error, RankMismatchError):
+        return isinstance(error, CaptureError)
+    # A function that logs on one rank alone is refused only there, or else makes the ranks' tapes differ.
+    failure = re.match(r"rank \d+ failed where this rank did not, with (\w+):", str(error))
+    return failure is None or failure[1] == CaptureError.__name__
+
+
 def _forward(
-    criterion: Callable[..., Any] | None,
-    loss_function: _LossFunction | None,
+    criterion: Callable[..., Any],
+    _loss_function: Callable[..., Any] | None,  # only so that compile reaches its state, and undoes the example's run
     accelerator: Accelerator,
     model: nn.Module,
     /,
@@ -232,9 +224,8 @@ def _forward(
             outputs = model(*args, **inputs)
         return convert_to_fp32(outputs) if accelerator.native_amp else outputs
 
-    if criterion and loss_function and criterion_options:
-        with loss_function.without_side_effects():
-            loss, outputs = criterion(_Routed(model, as_prepared), inputs, **criterion_options)
+    if criterion_options:
+        loss, outputs = criterion(_Routed(model, as_prepared), inputs, **criterion_options)
         return loss, {} if only_the_loss else outputs
     outputs = model(*args, **inputs)
     if not only_the_loss or (isinstance(outputs, dict) and "loss" not in outputs):

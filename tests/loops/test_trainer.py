@@ -1,6 +1,7 @@
 """With SGD, since Adam would hide a wrong scale of the loss."""
 
 import os
+import warnings
 from unittest import mock
 
 import pytest
@@ -69,7 +70,7 @@ def run(mesh, base, name, folder, resume=None, loss="usual"):
             collate,
             data,
             data[:4],
-            compute_loss_func={"function": squared, "logging": logging}.get(loss),
+            compute_loss_func={"function": squared, "logging": logging}.get(loss) if isinstance(loss, str) else loss,
             optimizer_cls_and_kwargs=(torch.optim.SGD, {"lr": 0.2, "momentum": 0.9}),
             **options,
         )
@@ -126,16 +127,44 @@ def test_label_smoothing_stays_within_the_promise(tmp_path):
     assert oracle.resident_bytes(trainer.model, {}) + rise <= trainer.compiled.plan.peak_memory
 
 
-def test_a_loss_function_that_cannot_be_captured_still_trains(tmp_path):
+def logging_values(mesh, folder, every, ranks_that_log=(0, 1), base=snugfit.hf.Trainer):
+    """The function scales the loss by its own count of calls, so one call too many would show."""
+    calls, seen = 0, []
+
     def logged(outputs, labels, num_items_in_batch):
-        seen.append((loss := squared(outputs, labels, num_items_in_batch)).item())
+        nonlocal calls
+        calls += 1
+        loss = squared(outputs, labels, num_items_in_batch) * calls
+        if calls % every == 0 and (mesh.get_rank() if mesh else 0) in ranks_that_log:
+            seen.append(loss.item())
         return loss
 
-    seen = []
-    tiny_trainer(tmp_path, transformers.Trainer, compute_loss_func=logged).train()
-    with pytest.warns(UserWarning, match="outside the plan"):
-        tiny_trainer(tmp_path, compute_loss_func=logged, backend="eager").train()
-    assert seen[2:] == pytest.approx(seen[:2], rel=1e-4)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        figures = run(mesh, base, "llama", folder, loss=logged)
+    return figures, seen, calls, sum("outside the plan" in str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_a_loss_function_that_reads_the_loss_runs_outside_the_plan_and_counts_each_batch_once(every, tmp_path):
+    expected, values, calls, _ = logging_values(None, f"{tmp_path}/plain", every, base=transformers.Trainer)
+    found = logging_values(None, f"{tmp_path}/ours", every)
+    assert found == (pytest.approx(expected, rel=1e-3), pytest.approx(values, rel=1e-3), calls, 1)
+
+
+def test_all_ranks_leave_the_plan_when_one_reads_the_loss(two_ranks, tmp_path):
+    expected, _, calls, _ = logging_values(None, f"{tmp_path}/plain", 3, base=transformers.Trainer)
+    first, second = two_ranks(logging_values, f"{tmp_path}/ours", 3, (1,))
+    assert first[0] == pytest.approx(expected, rel=1e-3)
+    assert first[2:] == second[2:] == (calls, 1)
+
+
+@pytest.mark.filterwarnings("error:the loss is computed outside")
+def test_the_loss_function_is_not_blamed_for_a_refused_model(tmp_path):
+    trainer = tiny_trainer(tmp_path, compute_loss_func=squared, backend="eager")
+    trainer.model.lm_head.register_forward_hook(lambda _module, _inputs, logits: logits / logits.max().item())
+    with pytest.raises(snugfit.CaptureError, match="depends on weights"):
+        trainer.train()
 
 
 def counting():
@@ -161,8 +190,9 @@ def annealed():
     return lambda _: 1 + sum(vars(callback).values()), [callback]
 
 
+@pytest.mark.filterwarnings("error:the loss is computed outside")
 @pytest.mark.parametrize("make", [counting, iterating, annealed])
-def test_a_loss_function_with_python_state_runs_on_every_call(make, tmp_path):
+def test_a_loss_function_with_python_state_stays_in_the_plan(make, tmp_path):
     def loss_with(base, **options):
         scale, callbacks = make()
 
@@ -173,8 +203,7 @@ def test_a_loss_function_with_python_state_runs_on_every_call(make, tmp_path):
         return trainer.train().training_loss
 
     expected = loss_with(transformers.Trainer)
-    with pytest.warns(UserWarning, match="outside the plan"):
-        assert loss_with(snugfit.hf.Trainer, backend="eager") == pytest.approx(expected, rel=1e-4)
+    assert loss_with(snugfit.hf.Trainer, backend="eager") == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.filterwarnings("error:the loss is computed outside")

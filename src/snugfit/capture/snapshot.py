@@ -31,18 +31,15 @@ import torch
 from torch import nn
 
 from snugfit._torch.lazy import plain_torch
+from snugfit.generators import set_state, state_of
 
 _VALUES = (bool, int, float, complex, str, bytes, type(None))
 _CONSTANTS = (*_VALUES, range, slice, enum.Enum, np.generic, torch.dtype, torch.device, types.MemberDescriptorType)
-# What these compute depends on their arguments alone, or on a generator that capture watches.
-_PURE = {"torch", "numpy", "transformers", "einops", "builtins", "math", "operator", "_operator", "functools", "typing"}
 _HOLDERS = {"types", "argparse", "collections", "weakref", "abc"}  # their objects only hold values
-_PURE |= _HOLDERS
 # What a thread may be changing meanwhile, or what mirrors the world outside, must not be put back.
 _SHARED = {*sys.stdlib_module_names, "snugfit", "_pytest", "pluggy", "tqdm"} - _HOLDERS
 _SHARED_BASES = {"logging", "threading", "queue", "_io", "socket", "asyncio", "concurrent", "multiprocessing"}
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
-_IMPURE_BUILTINS = {"print", "open", "input", "eval", "exec", "globals", "__import__"}
 _INSTALLED = (
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),
@@ -81,14 +78,12 @@ class _Reached(NamedTuple):
 
 
 class Snapshot:
-    """`opaque` names what it reached and cannot see into, such as an iterator, a file or a clock.
+    """It leaves out an object of the user's that owns a thread, unless the caller sets `into_threaded`.
 
-    An object of the user's that owns a thread is opaque too, unless the caller can tell the threads' changes apart and
-    sets `into_threaded`.
+    Such a caller must tell the threads' changes apart.
     """
 
     def __init__(self, *roots: object, ignored: Iterable[object] = (), into_threaded: bool = False) -> None:
-        self.opaque: list[str] = []
         self.functions: defaultdict[str, list[types.FunctionType]] = defaultdict(list)  # the user's, by name
         self.containers: dict[int, _Container] = {}  # by id
         self._variables: dict[tuple[int, str], _Variable] = {}
@@ -101,18 +96,13 @@ class Snapshot:
             reached = pending.popleft()
             if not issubclass(type(reached.value), _CONSTANTS) and id(reached.value) not in seen:
                 seen[id(reached.value)] = reached.value
-                try:
+                with contextlib.suppress(Exception):  # a proxy may raise anything when it is looked at
                     pending += self._visit(reached)
-                except Exception:  # a proxy may raise anything when it is looked at
-                    self.opaque.append(f"a {type(reached.value).__name__}")
 
     def changes(self) -> Iterator[Change]:
         """In the order in which to undo them."""
         for saved in (*self.containers.values(), *self._variables.values(), *self._hidden):
             yield from saved.changes()  # type: ignore[attr-defined]
-
-    def has_changed(self) -> bool:
-        return any(self.changes())
 
     def restore(self) -> None:
         for change in list(self.changes()):
@@ -150,7 +140,6 @@ class Snapshot:
             case type() if is_users(value):
                 return self._class(value)
             case type() | types.ModuleType() | types.BuiltinFunctionType():
-                self._note_unless_pure(value)
                 return _decorated_methods(value)
             case torch.Tensor():
                 return self._attributes(vars(value), reached.label, reached.quota)
@@ -176,8 +165,8 @@ class Snapshot:
             return []
         is_by_weight = isinstance(container, dict) and isinstance(items[0], torch.Tensor)
         if not is_by_weight and not (quota := quota // len(container)):
-            self.opaque.append(f"a long {type(container).__name__}")
-            if not (kinds := {kind for kind in kinds if issubclass(kind, nn.Module)}):
+            kinds = {kind for kind in kinds if issubclass(kind, nn.Module)}
+            if not kinds:
                 return []
         keys = (key for key in items[::2] for _ in range(2)) if isinstance(container, dict) else itertools.count()
         return [
@@ -202,18 +191,11 @@ class Snapshot:
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         outer = [self._variable(cell, name, name) for name, cell in cells]
         if not is_users(function):
-            self._note_unless_pure(function)
             return own + outer
         self.functions[label].append(function)
         names = names_in(code)
-        for name in names.globals:
-            outer.append(self._variable(function.__globals__, name, name))
-            if outer[-1].value is _ABSENT and name in _IMPURE_BUILTINS:
-                self.opaque.append(name)
-        for name in names.imports:
-            if name.partition(".")[0] not in _PURE:
-                self.opaque.append(name)
-            outer.append(_Reached(sys.modules.get(name), name, name))
+        outer += [self._variable(function.__globals__, name, name) for name in names.globals]
+        outer += [_Reached(sys.modules.get(name), name, name) for name in names.imports]
         # Of the user's modules, only the attributes that it names.
         opened = set()
         for module, *_ in outer:
@@ -234,12 +216,9 @@ class Snapshot:
         value, kind = reached.value, type(reached.value)
         attributes = getattr(value, "__dict__", None)
         if self._is_shared(value, attributes or {}) or (attributes is None and not is_users(kind)):
-            is_op = _package(kind) == "torch" and not isinstance(value, Iterator)
-            if not is_op and not isinstance(value, tuple):
-                self.opaque.append(f"a {kind.__name__}")
             return []
         label, quota = kind.__name__, _QUOTA if isinstance(value, nn.Module) else reached.quota
-        found = [self._variable(value, name, f"{label}.{name}")._replace(quota=quota) for name in slots_of(value)]
+        found = [self._variable(value, name, f"{label}.{name}")._replace(quota=quota) for name in _slots_of(value)]
         for each in () if attributes is None else self._attributes(attributes, label, quota):
             is_registry = each.word in _REGISTRIES and type(each.value) in (dict, OrderedDict)
             found += self._attributes(each.value, label) if is_registry else [each]
@@ -274,13 +253,8 @@ class Snapshot:
                 save(lambda: value.get_state(legacy=False), value.set_state)
             case np.random.Generator():
                 save(lambda: value.bit_generator.state, functools.partial(setattr, value.bit_generator, "state"))
-            case np.ndarray() if _is_small(value, reached.quota):
-                if value.flags.writeable:
-                    self._save_hidden(reached, value.tobytes, functools.partial(np.copyto, value, value.copy()))
-                else:  # it may still change through another view
-                    self._save_hidden(reached, value.tobytes, lambda: None)
-            case _:
-                self.opaque.append(f"a {type(value).__name__}")
+            case np.ndarray() if value.flags.writeable and _is_small(value, reached.quota):
+                self._save_hidden(reached, value.tobytes, functools.partial(np.copyto, value, value.copy()))
 
     def _iterator(self, reached: _Reached) -> None:
         iterator = reached.value
@@ -305,10 +279,6 @@ class Snapshot:
 
     def _save_hidden(self, reached: _Reached, read: Callable[[], Any], undo: Callable[[], object]) -> None:
         self._hidden.append(_Hidden(Change(reached.label, "hidden", reached.value, reached.word, None, undo), read))
-
-    def _note_unless_pure(self, code: Any) -> None:
-        if _package(code) not in _PURE:
-            self.opaque.append(code.__name__)
 
 
 class _Container:
@@ -478,7 +448,7 @@ def is_users(code: Any) -> bool:
     return isinstance(name, str) and _is_users_module(name)
 
 
-def slots_of(value: Any) -> list[str]:
+def _slots_of(value: Any) -> list[str]:
     """The attributes of an object of the user's that no `__dict__` shows."""
     classes = filter(is_users, type(value).__mro__)
     return [name for cls in classes for name, each in vars(cls).items() if isinstance(each, types.MemberDescriptorType)]
@@ -486,12 +456,12 @@ def slots_of(value: Any) -> list[str]:
 
 def generator_state(generator: torch.Generator) -> bytes:
     with plain_torch():
-        return generator.get_state().numpy().tobytes()
+        return state_of(generator)
 
 
 def set_generator_state(generator: torch.Generator, state: bytes) -> None:
     with plain_torch():
-        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        set_state(generator, state)
 
 
 @functools.cache
@@ -550,15 +520,14 @@ def _twin(iterator: Any) -> Any:
 
 
 def _parts_of_cycle(cycle: Any) -> tuple[Any, list[Any], bool]:
-    """Raises from Python 3.14 on, where a cycle is opaque."""
+    """Raises from Python 3.14 on, where a cycle hides its position."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         _, (source,), (saved, is_complete) = cycle.__reduce__()
     return source, saved, is_complete
 
 
-def _package(code: Any) -> str:
-    name = code.__name__ if isinstance(code, types.ModuleType) else code.__module__
-    return str(name).partition(".")[0]
+def _package(cls: type) -> str:
+    return str(cls.__module__).partition(".")[0]
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
