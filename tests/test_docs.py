@@ -50,7 +50,7 @@ def taken_for_granted(example, mesh):
         names |= {"data": [{name: rows[0] for name, rows in batch.items()}] * 8, "collator": None}
     if re.search(r"\bstep[.(]|get_state_dict", example.partition("step = ")[0]):
         names["step"] = snugfit.compile(model, (), batch, forward=zoo.own_loss, mesh=mesh)
-    return names | {"optimizer": torch.optim.AdamW(model.parameters())}
+    return names | {"optimizer": torch.optim.AdamW(model.parameters()), "__name__": "__main__"}
 
 
 def run(mesh, example, folder):
