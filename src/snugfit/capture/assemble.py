@@ -48,9 +48,11 @@ def assemble(recording: Recording, freeze: "Freezer", sizes: Sizes) -> StepGraph
 class Freezer:
     """Replaces torch's symbolic numbers by plain expressions, now that every equality between sizes is known."""
 
-    def __init__(self, names: Mapping[sympy.Symbol, sympy.Symbol], equalities: Equalities) -> None:
-        """`names` maps torch's symbols to ours."""
-        self._names = names
+    def __init__(
+        self, names: Mapping[sympy.Symbol, sympy.Symbol], equalities: Equalities, floats: Mapping[float, sympy.Symbol]
+    ) -> None:
+        """`names` maps torch's symbols to ours, and `floats` has the values that stand for symbols."""
+        self._names, self._floats = names, floats
         self._equal_sums = [
             (left, right) for left, right in equalities if left.is_Add and all(term.is_Symbol for term in left.args)
         ]
@@ -59,7 +61,7 @@ class Freezer:
 
     def number(self, value: Any) -> Any:
         if not isinstance(value, _SYMBOLIC):
-            return value
+            return self._floats.get(value, value) if isinstance(value, float) else value
         expression = _torch.expression(value)
         key = (type(value), expression)
         if key not in self._known:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from snugfit.capture.float_arguments import FloatArguments
 from snugfit.capture.tape.arguments import Number
 from snugfit.graph.nodes import Slot
 from snugfit.graph.sizes import Size, Sizes, evaluate
@@ -31,6 +32,7 @@ class Formulas:
     symbols: Mapping[str, int]  # each is the magnitude of the number at a site
     condition: Callable[[Sequence[int]], bool]  # of the symbols' values
     limits: Mapping[Size, int]  # the sizes that memory was planned for
+    floats: FloatArguments
 
     def values(self, numbers: Sequence[Number]) -> dict[str, int]:
         return {name: abs(int(numbers[site])) for name, site in self.symbols.items()}
@@ -45,7 +47,8 @@ class Formulas:
             and all({numbers[site] for site in sites} == {evaluate(size, values)} for size, sites in self.sizes.items())
             and all(evaluate(size, values) <= most for size, most in self.limits.items())
         )
-        return values if holds else None
+        floats = self.floats.bind(numbers) if holds else None
+        return None if floats is None else {**values, **floats}
 
 
 def _is_same(first: Number, second: Number) -> bool:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from snugfit.capture.tape.signatures import Call, Signature
 
@@ -75,21 +74,6 @@ def _filled(size: Sequence[int], fill_value: Tensor, **_: Any) -> Tensor:
     return fill_value.expand(size).clone()
 
 
-def _uniform(input: Tensor, **bounds: Any) -> Tensor:
-    low, high = bounds.get("from", 0), bounds.get("to", 1)
-    return _wide(torch.empty_like(input).uniform_()) * (high - low) + low  # type: ignore[no-any-return]
-
-
-def _leaky_relu(input: Tensor, negative_slope: Tensor, **_: Any) -> Tensor:
-    return torch.where(input > 0, input, _wide(input) * negative_slope)
-
-
-def _smoothed(input: Tensor, target: Tensor, label_smoothing: Tensor, **options: Any) -> Tensor:
-    """The loss is linear in the smoothing."""
-    sharp, flat = (functional.cross_entropy(input, target, label_smoothing=end, **options) for end in (0.0, 1.0))
-    return torch.lerp(_wide(sharp), _wide(flat), label_smoothing)
-
-
 _PAIR = ("input", "other")
 _TAKING_TENSORS = "lt le gt ge eq ne pow rpow remainder fmod floordiv floor_divide"
 _RULES: dict[str, _Rule] = {
@@ -103,7 +87,6 @@ _RULES: dict[str, _Rule] = {
     "rdiv": _Rule(("other", "input"), _PAIR, lambda input, other: input / _wide(other)),
     **{name: _Rule(("input", "min", "max"), ("min", "max"), _clamp) for name in ("clamp", "clip", "clamp_min")},
     "clamp_max": _Rule(("input", "max"), ("max",), _clamp),
-    "lerp": _Rule(("input", "end", "weight"), ("weight",), None),
     "where": _Rule(("condition", *_PAIR), _PAIR, None),
     "masked_fill": _Rule(("input", "mask", "value"), ("value",), lambda input, mask, value: value.where(mask, input)),
     "fill": _Rule(("input", "value"), ("value",), lambda input, value: value),
@@ -111,7 +94,4 @@ _RULES: dict[str, _Rule] = {
     "full": _Rule(("size", "fill_value"), ("fill_value",), _filled),
     "new_full": _Rule(("input", "size", "fill_value"), ("fill_value",), _filled),
     "full_like": _Rule(("input", "fill_value"), ("fill_value",), lambda input, **rest: _filled(input.shape, **rest)),
-    "uniform": _Rule(("input", "from", "to"), ("from", "to"), _uniform),
-    "leaky_relu": _Rule(("input", "negative_slope"), ("negative_slope",), _leaky_relu),
-    "cross_entropy": _Rule(("input", "target"), ("label_smoothing",), _smoothed),
 }

@@ -1,6 +1,7 @@
 """From a tape to a step graph: symbols for its sizes, recording, functionalization, assembly."""
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from snugfit._torch.tape import untraced
 from snugfit.capture.assemble import Freezer, assemble
 from snugfit.capture.call import CallForm, Shapes
 from snugfit.capture.decompositions import Table
+from snugfit.capture.float_arguments import Probe, probes
 from snugfit.capture.formulas import Formulas
 from snugfit.capture.functionalize import functionalized
 from snugfit.capture.playback import Reading
@@ -138,7 +140,23 @@ def _reading(
 
 
 def _capture(request: Request, sites: Sites, symbols: _Symbols, decompositions: Table, is_symbolic: bool) -> Capture:
+    """With symbols for the floats that change, unless one of them reaches the graph in a way that those miss."""
+    attempt = functools.partial(_capture_at, request, sites, symbols, decompositions, is_symbolic)
+    probed = list(map(attempt, probes(sites, decompositions)))
+    return probed[0] if probed and _are_equal(*(each.step for each in probed)) else attempt(Probe())
+
+
+def _are_equal(*steps: StepGraph) -> bool:
+    first, second = ((step.outline(), list(map(result_specs, step.graph.nodes))) for step in steps)
+    return first == second
+
+
+def _capture_at(
+    request: Request, sites: Sites, symbols: _Symbols, decompositions: Table, is_symbolic: bool, probe: Probe
+) -> Capture:
     reading, names, sizes = _reading(sites, symbols, is_symbolic)
+    for site, value in probe.values.items():
+        reading.values[site] = value
     with _on_fakes(request, reading):
         recording = record(reading, _specs(request), decompositions, is_whole=False, with_backward=True)
         recording = functionalized(recording, decompositions)
@@ -146,21 +164,26 @@ def _capture(request: Request, sites: Sites, symbols: _Symbols, decompositions: 
     condition = world.condition() if is_symbolic else lambda values: list(values) == list(sizes.values())
     # Of two symbols that turned out equal torch keeps either, and the name of an input's dim must be the one to stay.
     names |= {world.replaced(old): name for old, name in reversed(names.items()) if world.replaced(old) in names}
-    freezer = Freezer(names, world.equalities())
+    freezer = Freezer(names, world.equalities(), probe.symbols)
     step = assemble(recording, freezer, sizes)
     constants, by_formula = {}, defaultdict(list)
     for site, value in enumerate(map(freezer.number, reading.values)):
+        if site in probe.values:
+            continue
         if isinstance(value, sympy.Expr):
             by_formula[value].append(site)
         elif site not in sites.inputs:
             constants[site] = value
     limited = _sizes_to_limit(step, set(sites.named.values()))
     wishes = {name: request.room[site] for name, site in symbols.sites.items() if site in request.room}
-    step = replace(step, sizes=_enlarged(sizes, wishes, limited, condition))
+    floats = probe.arguments.bind(request.tape.numbers) or {}
+    step = replace(step, sizes={**_enlarged(sizes, wishes, limited, condition), **floats})
     limits = {size: evaluate(size, step.sizes) for size in limited}
     return Capture(
         step,
-        Formulas(constants, dict(by_formula), recording.number_inputs, symbols.sites, condition, limits),
+        Formulas(
+            constants, dict(by_formula), recording.number_inputs, symbols.sites, condition, limits, probe.arguments
+        ),
         recording.sources,
         recording.constants,
         recording.late_outputs,

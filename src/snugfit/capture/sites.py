@@ -6,6 +6,7 @@ A wrong guess costs a plan and never a result: a plan serves a call only if its 
                          to the tokens demands that the symbol equal `length`.
     x.view(8, 12, -1)    It follows from the shape of `x`, as `reshapes` explains.
     loss * 0.37          It is a constant, unless it was another in an earlier call. Then it is an input.
+    dropout(x, 0.37)     Likewise, but no tensor can stand for it, so its ops get symbols, as `float_arguments` explains.
 """
 
 import functools
@@ -43,6 +44,7 @@ class Sites:
         self._has_lengths = len(set(self.named.values())) > 1
         self.inputs: dict[int, Hashable] = {}  # sites with equal keys share a tensor
         self.doubtful: dict[int, Hashable] = {}  # or a symbol
+        self.floats: dict[int, Hashable] = {}  # or the symbols that `float_arguments` finds
         for index, source in enumerate(tape.sources):
             for site in tape.sites_of_source(index) if source.slot.kind == "constant" and source.order else ():
                 if self._may_be_a_size(site):
@@ -66,6 +68,8 @@ class Sites:
             if may_be_input:
                 if self.varies(site) or (call.name in numbers.ARITHMETIC and abs(value) in self._from_sizes):
                     self.inputs[site] = key
+            elif isinstance(value, float) and self.varies(site):
+                self.floats[site] = key
             elif isinstance(value, int) and call.name not in RESHAPES and self._may_be_a_size(site):
                 is_sized = call.name in _TAKING_SIZES and (self._has_lengths or call.name not in _OF_IMAGES)
                 if is_sized or self.varies(site):

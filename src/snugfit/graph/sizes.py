@@ -21,6 +21,15 @@ def symbol(name: str) -> sympy.Symbol:
     return sympy.Symbol(name, integer=True, positive=True)
 
 
+def float_symbol(name: str) -> sympy.Symbol:
+    """It is no size, but an op's argument that generated code is given along with the sizes."""
+    return sympy.Symbol(name, extended_real=True)
+
+
+def has_float_symbol(value: Any) -> bool:
+    return isinstance(value, sympy.Basic) and any(not each.is_integer for each in value.free_symbols)  # type: ignore[attr-defined]
+
+
 @_cached
 def normal(size: Size) -> Size:
     """The form in which equal sizes compare equal."""

@@ -30,7 +30,8 @@ def _schedules(choices: Choices, kept: Kept, sizes: Sizes) -> dict[str, str]:
     fresh, accumulating = choices
     lines = {
         "at the peak": _breakdown(choices.largest, kept.peak),
-        "sizes": ", ".join(f"{name} <= {size}" for name, size in sizes.items()) or "fixed",
+        "sizes": ", ".join(f"{name} <= {size}" for name, size in sizes.items() if not isinstance(size, float))
+        or "fixed",
         "recomputed": _recomputation(fresh),
     }
     if accumulating is not fresh:

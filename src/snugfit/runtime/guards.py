@@ -86,6 +86,7 @@ class Programs:
                 pairs = zip(capture.sources, tape.sources, strict=True)
                 moved = sorted((slot, own.slot) for slot, own in pairs if slot.kind in _WEIGHTS and slot != own.slot)
                 numbers = {each.slot: each.tensor(tape.numbers) for each in capture.formulas.inputs}
+                floats = [value for value in binding.sizes.values() if isinstance(value, float)]
                 found.append(
                     Match(
                         program,
@@ -94,7 +95,7 @@ class Programs:
                         dict(zip(capture.sources, places, strict=True)),
                         {**capture.constants, **numbers},
                         bool(moved),
-                        zlib.crc32(repr((capture.formulas.values(tape.numbers), moved)).encode()),
+                        zlib.crc32(repr((capture.formulas.values(tape.numbers), floats, moved)).encode()),
                     )
                 )
         return found

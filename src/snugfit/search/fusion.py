@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
+from snugfit._torch import pytree
 from snugfit.cost.kernels import Costs
 from snugfit.factors import pointwise, reductions
 from snugfit.graph.nodes import aten, family, is_pointwise, is_random, operands, producer, result_specs, spec
 from snugfit.graph.schedule import Dataflow
+from snugfit.graph.sizes import has_float_symbol
 
 _FUSABLE = {
     *pointwise.UNTAGGED,
@@ -29,6 +31,8 @@ def is_fusable(op: fx.Node) -> bool:
     if getattr(op.target, "namespace", None) != "aten" or op.meta["spec"] is None or is_random(op):
         return False
     if op.meta.get("snapshot") or op.meta.get("unfused"):
+        return False
+    if any(map(has_float_symbol, pytree.tree_leaves((op.args, op.kwargs)))):  # Inductor would compile for each value
         return False
     tensors = [found for found in (*result_specs(op), *map(spec, operands(op))) if found]
     if any(tensor.dtype.is_complex or tensor.device != tensors[0].device for tensor in tensors):
