@@ -29,7 +29,7 @@ from snugfit.capture.sites import Sites
 from snugfit.capture.tape.arguments import Number
 from snugfit.capture.tape.signatures import Signature, tensors_in
 from snugfit.errors import CaptureError
-from snugfit.graph.nodes import is_random
+from snugfit.graph.nodes import arguments, is_random
 from snugfit.graph.sizes import float_symbol
 from snugfit.graph.spec import Spec
 
@@ -90,21 +90,21 @@ def probes(sites: Sites, decompositions: Table) -> tuple[Probe, ...]:
     ]
     uses, names = [], dict[tuple[float, float], str]()
     for use in _uses(sites):
-        own, first, second = (record(use, each) for each in (numbers, *values))
+        own, first, second = record(use, numbers), record(use, values[0]), record(use, values[1])
         if own and first and second and own.outline == first.outline == second.outline:
             floats = [
                 pair[0] if repr(pair[0]) == repr(pair[1]) else names.setdefault(pair, f"number_{len(names)}")
                 for pair in zip(first.floats, second.floats, strict=True)
             ]
             uses.append(use._replace(outline=own.outline, floats=floats))
-    arguments = FloatArguments(uses, record)
-    if not uses or arguments.bind(numbers) is None:
+    found = FloatArguments(uses, record)
+    if not uses or found.bind(numbers) is None:
         return ()
     return tuple(
         Probe(
             {site: values[side][site] for use in uses for site in use.sites.values()},
             {pair[side]: float_symbol(name) for pair, name in names.items()},
-            arguments,
+            found,
         )
         for side in (0, 1)
     )
@@ -170,11 +170,15 @@ def _ops_of(recorder: Recorder) -> _Ops:
             return float
         return f"#{places[value]}" if isinstance(value, fx.Node) else value
 
+    def given(node: fx.Node) -> Any:
+        """With the defaults, since torch leaves out an argument that equals its own."""
+        return dict(sorted(arguments(node).items())) if isinstance(node.target, _torch.OpOverload) else node.args
+
     outline: list[Any] = [
         (
             node.target,
             is_random(node),
-            repr(fx.node.map_aggregate((node.args, node.kwargs), outlined)),
+            repr(fx.node.map_aggregate(given(node), outlined)),
             *map(Spec.of, tensors_in(node.meta["val"])),
         )
         for node in places

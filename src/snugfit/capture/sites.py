@@ -6,7 +6,7 @@ A wrong guess costs a plan and never a result: a plan serves a call only if its 
                          to the tokens demands that the symbol equal `length`.
     x.view(8, 12, -1)    It follows from the shape of `x`, as `reshapes` explains.
     loss * 0.37          It is a constant, unless it was another in an earlier call. Then it is an input.
-    dropout(x, 0.37)     Likewise, but no tensor can stand for it, so its ops get symbols, as `float_arguments` explains.
+    dropout(x, 0.37)     Likewise, but its ops get symbols, as `float_arguments` explains.
 """
 
 import functools

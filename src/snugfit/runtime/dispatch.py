@@ -164,8 +164,8 @@ class Dispatcher:
             return None
         if len(digests) > 1:
             raise RankMismatchError(
-                "the ranks' Python takes different paths, to other layers, sizes or rates. Give it the same settings on "
-                "all ranks, and the same seeds for `random` and NumPy"
+                "the ranks' Python takes different paths, to other layers, sizes or rates. Give it the same settings "
+                "on all ranks, and the same seeds for `random` and NumPy"
             )
         if len(values) > 1:
             replicas.reconcile(shared, self.ranks)
