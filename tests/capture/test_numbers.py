@@ -42,6 +42,8 @@ USES = {
     "losses": lambda y, n: F.smooth_l1_loss(y, y.cos(), beta=n) + F.huber_loss(y, y.cos(), delta=n),
     "addcmul": lambda y, n: torch.addcmul(y, y.cos(), y, value=n),
     "norm": lambda y, n: y.norm(p=2 + n, dim=1),
+    "over a size": lambda y, n: F.cross_entropy(y.t(), torch.arange(4), label_smoothing=n),
+    "given as an int": lambda y, n: F.huber_loss(y * 30, y, delta=int(n * 20)),
     "second derivative": penalized,
 }
 

@@ -69,6 +69,8 @@ class Freezer:
             if isinstance(value, torch.SymInt):
                 self._known[key] = normal(renamed)
             else:
+                parts = (each for each in renamed.atoms(sympy.Float) if float(each) in self._floats)
+                renamed = renamed.xreplace({each: self._floats[float(each)] for each in parts})
                 self._known[key] = renamed if renamed.free_symbols else _torch.hint(value)
         return self._known[key]
 

@@ -11,6 +11,7 @@ To find those floats in the whole graph, it is captured with probes: nearby valu
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from torch import Tensor, fx
 from snugfit import _torch
 from snugfit._torch.tape import untraced
 from snugfit.capture.decompositions import Table
+from snugfit.capture.memo import FakeResults
 from snugfit.capture.origins import Origins
 from snugfit.capture.recorder import Recorder
 from snugfit.capture.sites import Sites
@@ -32,6 +34,8 @@ from snugfit.errors import CaptureError
 from snugfit.graph.nodes import arguments, is_random
 from snugfit.graph.sizes import float_symbol
 from snugfit.graph.spec import Spec
+
+_CALLS_REMEMBERED = 1 << 10
 
 
 class _Ops(NamedTuple):
@@ -124,12 +128,16 @@ def _near(value: float, turn: int) -> float:
 
 def _recorder_of_calls(decompositions: Table) -> _Record:
     mode = _torch.SymbolicSizes().mode
+    # Most of a call's ops do not have the float. Those that do would fill the memo, so it is replaced now and then.
+    memos = (memo for _ in itertools.count() for memo in itertools.repeat(FakeResults(), _CALLS_REMEMBERED))
 
-    @functools.lru_cache(maxsize=1 << 10, typed=True)  # layers repeat the same calls
+    @functools.lru_cache(maxsize=_CALLS_REMEMBERED, typed=True)  # layers repeat the same calls
     def recorded(signature: Signature, *numbers: Number) -> _Ops | None:
+        recorder = Recorder(Origins(), decompositions, next(memos))
         with untraced(), torch.inference_mode(False), mode, _torch.enable_python_dispatcher():
             try:
-                return _ops_of(_record(signature, numbers, decompositions))
+                _play(signature, numbers, recorder)
+                return _ops_of(recorder)
             except (RuntimeError, TypeError, ValueError, ArithmeticError, AssertionError, CaptureError):
                 return None  # the float stays a constant, and capturing that reports any real fault
             finally:
@@ -137,13 +145,15 @@ def _recorder_of_calls(decompositions: Table) -> _Record:
 
     def record(use: _Use, given: Sequence[Number] | Mapping[int, float]) -> _Ops | None:
         planned = enumerate(use.signature.call.numbers)
-        return recorded(use.signature, *(given[use.sites[at]] if at in use.sites else old for at, old in planned))
+        ops = recorded(use.signature, *(given[use.sites[at]] if at in use.sites else old for at, old in planned))
+        # The graph may have the float itself in a formula, such as `smoothing / batch`, where these have the result.
+        return ops and ops._replace(floats=(*ops.floats, *(float(given[site]) for site in use.sites.values())))
 
     return record
 
 
-def _record(signature: Signature, numbers: Sequence[Number], decompositions: Table) -> Recorder:
-    call, recorder = signature.call, Recorder(Origins(), decompositions)
+def _play(signature: Signature, numbers: Sequence[Number], recorder: Recorder) -> None:
+    call = signature.call
     leaves = [like.empty().requires_grad_(like.requires_grad) for like in call.operands]
     for leaf in leaves:
         recorder.add_constant(leaf)
@@ -158,7 +168,6 @@ def _record(signature: Signature, numbers: Sequence[Number], decompositions: Tab
         if results and wanted:
             with _torch.autocast_off(), torch.autograd.set_multithreading_enabled(False):
                 torch.autograd.grad(results, wanted, list(map(torch.empty_like, results)), allow_unused=True)
-    return recorder
 
 
 def _ops_of(recorder: Recorder) -> _Ops:

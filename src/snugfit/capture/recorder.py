@@ -35,7 +35,13 @@ class OriginSource(Protocol):
 class Recorder(TorchDispatchMode):
     """Symbolic sizes stay inline in the nodes' arguments, and `meta["val"]` holds each node's fake result."""
 
-    def __init__(self, origins: OriginSource, decompositions: Mapping[Any, Callable[..., Any]]) -> None:
+    def __init__(
+        self,
+        origins: OriginSource,
+        decompositions: Mapping[Any, Callable[..., Any]],
+        results: FakeResults | None = None,
+    ) -> None:
+        """`results` may be shared by recorders in one fake mode."""
         super().__init__()
         self.graph = fx.Graph()
         self.constants: dict[Slot, torch.Tensor] = {}  # the real tensors that it met
@@ -43,7 +49,7 @@ class Recorder(TorchDispatchMode):
         self.mutates = False
         self._origins, self._decompositions = origins, decompositions
         self._decomposing = self._inside_whole_call = False
-        self._results = FakeResults()
+        self._results = results or FakeResults()
         self._nodes: dict[int, fx.Node] = {}
         self._stand_ins: dict[int, torch.Tensor] = {}
         self._alive: list[Any] = []  # so that no id is used twice

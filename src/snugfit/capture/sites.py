@@ -68,9 +68,11 @@ class Sites:
             if may_be_input:
                 if self.varies(site) or (call.name in numbers.ARITHMETIC and abs(value) in self._from_sizes):
                     self.inputs[site] = key
-            elif isinstance(value, float) and self.varies(site):
+                continue
+            takes_sizes = call.name in RESHAPES or call.name in _TAKING_SIZES
+            if self.varies(site) and (isinstance(value, float) or not takes_sizes):  # torch may make a float of an int
                 self.floats[site] = key
-            elif isinstance(value, int) and call.name not in RESHAPES and self._may_be_a_size(site):
+            if isinstance(value, int) and call.name not in RESHAPES and self._may_be_a_size(site):
                 is_sized = call.name in _TAKING_SIZES and (self._has_lengths or call.name not in _OF_IMAGES)
                 if is_sized or self.varies(site):
                     self.doubtful[site] = key
