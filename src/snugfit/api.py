@@ -126,7 +126,7 @@ def trace(model: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] 
     options.example_call(args, kwargs)
     call = Call.of(*canonical(signature, args, kwargs or {}))
     call = call._replace(form=options.off_meta(call.form, model))
-    graph, structure, selective = forward_graph(Caller(model, _plain_forward), call)
+    graph, structure, selective = forward_graph(model, _plain_forward, call)
     graph.set_codegen(RegionCodeGen(Boundary(signature, call.form, call.shapes, structure), selective))
     return fx.GraphModule(model, graph)
 

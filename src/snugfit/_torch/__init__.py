@@ -15,7 +15,7 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 
 # The type of an ATen op, which is what a graph's nodes call.
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 
 # Tensors without memory, on which the model is run to capture it, and what they raise when asked for values.
 from torch._subclasses.fake_tensor import (
@@ -47,6 +47,7 @@ __all__ = [
     "FloorDiv",
     "Mod",
     "OpOverload",
+    "OpOverloadPacket",
     "PythonPrinter",
     "TorchDispatchMode",
     "UnsupportedOperatorException",

@@ -47,6 +47,11 @@ def attention_backends() -> tuple[Any, ...]:
     return tuple(_cur_sdpa_kernel_backends(with_priority=True))
 
 
+def is_from_a_custom_op(result: object) -> bool:
+    """Whether its backward was given to `torch.library.register_autograd`."""
+    return type(getattr(result, "grad_fn", None)).__name__.startswith("GeneratedBackwardFor_")
+
+
 def install_modes(function_mode: TorchFunctionMode, dispatch_mode: TorchDispatchMode) -> None:
     """Beneath the caller's function modes, which so have their say first. The default device insists on the bottom.
 

@@ -21,6 +21,8 @@ from snugfit.capture.tape.tape import Source, Tape
 from snugfit.errors import CaptureError
 from snugfit.graph.spec import dense_strides
 
+_LUCKY = 0.99
+
 
 class OneDevice:
     is_alone = has_backward = True
@@ -40,6 +42,19 @@ class OnPaper(OneDevice):
     def whole(self, tensor: Tensor, source: Source) -> Tensor:
         dim = source.batch_dim
         return tensor if dim is None else torch.cat([tensor] * (source.metadata.shape[dim] // tensor.shape[dim]), dim)
+
+
+class _Loaded:
+    """A world in which every single uniform draw comes out the same."""
+
+    def __init__(self, world: World, luck: float) -> None:
+        self._world, self._luck = world, luck
+        self.is_alone, self.has_backward, self.whole = world.is_alone, world.has_backward, world.whole
+
+    def agreed(self, drawn: Tensor) -> Tensor:
+        drawn = self._world.agreed(drawn)
+        is_uniform = drawn.numel() == 1 and drawn.is_floating_point() and 0 < drawn < 1
+        return torch.full_like(drawn, self._luck) if is_uniform else drawn
 
 
 @dataclass
@@ -75,7 +90,22 @@ class Caller:
     def rehearse(
         self, call: Call, shapes: Shapes, dims: Sequence[int | None] | None, world: World
     ) -> tuple[Take, Tape]:
-        """A take that leaves no trace. The caller must abandon it."""
+        """A take that leaves no trace. The caller must abandon it.
+
+        If Python branches on a draw, as LayerDrop does, the path through the most weights is the one that has to fit.
+        """
+        takes = [self._rehearsed(call, shapes, dims, world)]
+        if takes[0][0].has_read_draws:
+            takes += [self._rehearsed(call, shapes, dims, _Loaded(world, luck)) for luck in (_LUCKY, 1 - _LUCKY)]
+        chosen = max(takes, key=lambda pair: sum(source.slot.kind == "parameter" for source in pair[1].sources))
+        for take, _ in takes:
+            if take is not chosen[0]:
+                take.abandon()
+        return chosen
+
+    def _rehearsed(
+        self, call: Call, shapes: Shapes, dims: Sequence[int | None] | None, world: World
+    ) -> tuple[Take, Tape]:
         with undone(self.model, self.forward, call.args, call.kwargs):
             take, _result = self.take(call, shapes, dims, world)
             tape, _ = take.tape()

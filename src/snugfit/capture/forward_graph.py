@@ -16,7 +16,7 @@ from snugfit.capture.recording import Recording
 from snugfit.capture.rehearsal import undone
 from snugfit.capture.structure import Structure, flatten
 from snugfit.capture.tape.origins import Region, user_line
-from snugfit.capture.tape.take import Take
+from snugfit.capture.tape.take import Memory, Take
 from snugfit.capture.tape.tape import Source, Tape
 from snugfit.errors import CaptureError
 from snugfit.graph.nodes import Slot, is_item, is_view
@@ -47,8 +47,11 @@ class _WithoutValues:
         raise _needs_values()
 
 
-def forward_graph(caller: Caller, call: Call) -> tuple[fx.Graph, Structure, Mapping[Region, Callable[[], Any]]]:
+def forward_graph(
+    model: nn.Module, forward: Callable[..., Any], call: Call
+) -> tuple[fx.Graph, Structure, Mapping[Region, Callable[[], Any]]]:
     """Also the structure of the result, and the `context_fn` of each checkpoint region that has a policy."""
+    caller = Caller(model, forward, Memory(with_backward=False))
     with undone(caller.model, call.args, call.kwargs) as first, torch.enable_grad():
         take, tape, places, structure = _taken(caller, call)
         if changed := first.changed():

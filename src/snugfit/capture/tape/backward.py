@@ -17,7 +17,7 @@ from torch.autograd.function import FunctionCtx
 from torch.utils.hooks import RemovableHandle
 
 from snugfit import _torch
-from snugfit._torch.tape import is_in_transform, untraced
+from snugfit._torch.tape import function_modes_disabled, is_in_transform, untraced
 from snugfit.capture.tape.origins import user_line
 from snugfit.capture.tape.signatures import Result, tensors_in
 from snugfit.capture.tape.stand_in import Metadata, StandIn
@@ -142,6 +142,18 @@ def _applied(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs,
         outputs[at]._node = weakref.proxy(ctx)
     tracer.rules.append(functools.partial(_function_rule, tracer, rule, ctx, likes, places, len(outputs)))
     return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
+
+
+def through_the_dispatcher(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
+    """For a custom op, which applies an autograd function if C++ too sees that an operand needs a gradient."""
+    stand_ins = [each for each in tensors_in((args, kwargs)) if type(each) is StandIn and each.requires_grad]
+    with function_modes_disabled():
+        flagged = [Tensor.requires_grad_(each) for each in stand_ins if not Tensor.requires_grad.__get__(each)]  # type: ignore[attr-defined]
+        try:
+            return function(*args, **kwargs)
+        finally:
+            for each in flagged:
+                Tensor.requires_grad_(each, False)
 
 
 def _role(ctx: Context, output: Tensor) -> str:

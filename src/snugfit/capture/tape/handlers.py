@@ -20,7 +20,7 @@ Kwargs = Mapping[str, Any]
 FAILED_WITHOUT_VALUES = "failed_without_values"  # marks an error that fake tensors raised
 
 
-def resolve(call: Call, inference: Inference) -> Signature | Handler:
+def resolve(with_backward: bool, call: Call, inference: Inference) -> Signature | Handler:
     """For a call unlike any before."""
     args, _ = call.bound(call.operands)
     if torch.Generator in call.tokens:
@@ -46,6 +46,9 @@ def resolve(call: Call, inference: Inference) -> Signature | Handler:
             setattr(failure, FAILED_WITHOUT_VALUES, True)
             raise failure from None
         raise
+    is_op = isinstance(call.function, _torch.OpOverload | _torch.OpOverloadPacket)
+    if with_backward and is_op and signature.has_python_backward:
+        return backward.through_the_dispatcher
     return values.directly if signature.is_question and not call.operands else signature
 
 
@@ -128,8 +131,9 @@ _GROUPS: list[tuple[Handler, list[Any]]] = [
     (_grad_fn, _getters("grad_fn")),
     (_set_grad, [Tensor.grad.__set__]),  # type: ignore[union-attr]
     (_deep_copy, [Tensor.__deepcopy__]),
-    (values.read, _methods("tolist numpy __array__ __int__ __float__ __complex__ __index__ __contains__")),
+    (values.read, _methods("tolist __int__ __float__ __complex__ __index__ __contains__")),
     (values.read, [*_methods("equal allclose is_nonzero"), torch.equal, torch.allclose, torch.is_nonzero]),
+    (values.as_an_array, _methods("numpy __array__")),
     (values.shown, _methods("__repr__ __format__")),
     (values.directly, _methods("register_post_accumulate_grad_hook is_pinned")),
     (values.from_the_host, [torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor]),

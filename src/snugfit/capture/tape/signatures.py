@@ -10,6 +10,7 @@ from torch import Tensor
 
 from snugfit import _torch
 from snugfit._torch import pytree
+from snugfit._torch.tape import is_from_a_custom_op
 from snugfit.capture.stand_in_kernels import FAKE_KERNELS, traceable_path
 from snugfit.capture.tape import arguments
 from snugfit.capture.tape.arguments import Number, Tokens
@@ -87,6 +88,7 @@ class Signature:
     writes: tuple[tuple[int, Metadata], ...] = ()  # those that it changes, each as it is afterwards
     draws: tuple[Draw, ...] = ()
     has_effect: bool = False  # even if nothing uses its results
+    has_python_backward: bool = False  # it is a custom op, whose registered backward may read anything
     needs_autograd: bool = False  # it deals in gradients, so only a plan can run it
 
     is_plain: bool = field(init=False)  # it only makes one new tensor or view
@@ -123,6 +125,7 @@ class Inference:
             writes=tuple((at, _described(operands[at])) for at in written),
             draws=tuple(seen.draws),
             has_effect=seen.has_effect and not written,
+            has_python_backward=any(map(is_from_a_custom_op, leaves)),
         )
 
 

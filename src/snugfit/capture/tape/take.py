@@ -28,8 +28,8 @@ from snugfit.graph.nodes import Slot
 class Memory:
     """What the takes of one model learn from each other."""
 
-    def __init__(self) -> None:
-        self.knowledge, self.trails = Knowledge(HANDLERS, resolve), Trails()
+    def __init__(self, with_backward: bool = True) -> None:
+        self.knowledge, self.trails = Knowledge(HANDLERS, functools.partial(resolve, with_backward)), Trails()
         self.usual_counts: set[int] = set()  # of the stand-ins that Python has kept
         divert_autograd(backward.announce, _in_region)
 
@@ -50,6 +50,7 @@ class Take:
         self.outputs: list[StandIn] = []  # what Python kept of forward
         self.late_outputs: list[StandIn] = []  # and of backward
         self.draw_starts: list[bytes | None] = []
+        self.has_read_draws = False
         self._forced: set[int] = set()
 
     @property
@@ -75,6 +76,7 @@ class Take:
                 result = python()
                 if self.log.written:
                     result = self._with_history(result)
+                tracer.arrays.finish()
                 forward_refs = len(tracer.stand_ins)
                 if tracer.rules:
                     backward.run_rules(tracer)
@@ -192,6 +194,7 @@ class Take:
             )
             log.steps[index] = Step(known, refs, results)
             log.draws.forget(index)
+        self.has_read_draws = bool(log.drawn)
         log.drawn.clear()
         self._forced, self.draw_starts = log.draws.steps, log.draws.finish()
         if log.draws.were_reseeded and not log.world.is_alone:

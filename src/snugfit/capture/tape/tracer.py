@@ -24,6 +24,7 @@ from snugfit._torch.tape import (
 )
 from snugfit.capture.subclasses import refuse_subclass
 from snugfit.capture.tape.arguments import PLAIN, Tokens
+from snugfit.capture.tape.arrays import SharedArrays
 from snugfit.capture.tape.log import Log
 from snugfit.capture.tape.origins import Locator, user_line
 from snugfit.capture.tape.settings import ATTENTION, Settings, autocast_dtypes
@@ -75,7 +76,7 @@ class Tracer(TorchFunctionMode):
         self.assertions: list[Any] = []  # those that are put off
         self.rules: list[Callable[[], None]] = []  # each runs some Python that belongs to backward
         self.in_backward = self.has_accumulated = False
-        self.beneath = _Beneath(self)
+        self.arrays, self.beneath = SharedArrays(log), _Beneath(self)
         self._dispatch_depth = dispatch_mode_depth() + 1
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -244,7 +245,7 @@ class Tracer(TorchFunctionMode):
                 source = Source(source.slot, source.metadata.contiguous())
         self.reals[id(tensor)] = found = ~len(log.sources), source.metadata
         log.sources.append(source)
-        log.tensors.append(tensor)
+        log.tensors.append(tensor if source.slot is not _CONSTANT else self.arrays.as_it_is_now(tensor))
         return found
 
 
@@ -258,7 +259,9 @@ class _Beneath(_torch.TorchDispatchMode):
         tracer = self._tracer()
         assert tracer
         with function_modes_disabled():
-            if op is torch.ops.aten.lift_fresh.default or op.namespace in SILENT_NAMESPACES:
+            if op is torch.ops.aten.lift_fresh.default:
+                return tracer.arrays.borrowed(args[0])
+            if op.namespace in SILENT_NAMESPACES:
                 return op(*args, **(kwargs or {}))
             return tracer.call(op, args, kwargs or _NO_KEYWORDS)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +31,11 @@ def read(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> 
         return function(*real_args, **real_kwargs)
 
 
+def as_an_array(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
+    array = read(tracer, function, args, kwargs)
+    return tracer.arrays.lent(array.copy(), args[0]) if type(args[0]) is StandIn else array
+
+
 def shown(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
     """Printing a tensor works even if it has no values yet, unless a format asks for a number."""
     tensor, *options = args
@@ -52,6 +58,8 @@ def from_the_host(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kw
         function, kwargs = torch.tensor, {"dtype": like.dtype, "device": like.device, **kwargs}
     if isinstance(args[0] if args else kwargs.get("data"), Tensor):
         return tracer.call(function, args, kwargs)
+    if args and isinstance(args[0], np.ndarray):
+        args = [args[0].copy(), *args[1:]]  # Python may go on to change it before the plan has read it
     options = {name: value for name, value in kwargs.items() if name != "requires_grad"}
     made = tracer.call(Tensor.clone, [read(tracer, function, args, options)])
     return tracer.__torch_function__(Tensor.requires_grad_, (), [made]) if kwargs.get("requires_grad") else made
