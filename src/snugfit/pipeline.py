@@ -151,7 +151,8 @@ class Pipeline:
             if all(dim is None for dim in self.given.batch_dims.values()):
                 refuse_attention_over_the_batch(captured.step)
             if self.given.batch is None and self.ranks.size > 1:
-                refuse_taking_the_batch_apart(captured.step, request.batch_dims or ())
+                numbers = {each.slot: request.tape.numbers[each.sites[0]] for each in captured.formulas.inputs}
+                refuse_taking_the_batch_apart(captured.step, request.batch_dims or (), numbers)
         return captured
 
     def _attempts(

@@ -108,7 +108,7 @@ def disagree_in_compile(mesh, what):
     options = {
         "memory": {"memory": 10**6 + rank},
         "computation": {"forward": lambda model, x, y: cross_entropy(model, x * (2 + rank), y)},
-        "failure": {"forward": lambda model, x, y: cross_entropy(model, x, y) * (x.sum().item() if rank else 1)},
+        "failure": {"forward": lambda model, x, y: cross_entropy(model, x, y) * (model(x).sum().item() if rank else 1)},
     }.get(what, {})
     with pytest.raises(snugfit.SnugfitError) as error:
         compiled(mesh, models.mlp(6, 7 + rank, 5) if what == "model" else model, batch, **options)

@@ -94,16 +94,18 @@ def _push_function_modes(modes: list[Any]) -> None:
 
 
 @functools.cache
-def divert_autograd(announce: Callable[..., None], region: Callable[..., Any]) -> None:
-    """No mode sees a custom autograd function or a checkpoint. From now on, a thread that runs a tracer reports them.
+def divert_hidden_calls(announce: Callable[..., None], region: Callable[..., Any]) -> None:
+    """No mode sees a custom autograd function, a checkpoint or a TorchScript function. From now on a tracer does.
 
     `Function.apply` calls `announce(tracer, function, ctx)` just before it looks up the function's `forward`. It
     cannot be patched itself: users hold references to it, and since torch 2.14 it is written in C++. A checkpoint runs
-    its function once, in the context `region(tracer, context_fn)`.
+    its function once, in the context `region(tracer, context_fn)`. A script is one call, since an optimised one
+    has a backward of its own, which its ops do not show. Threads without a tracer notice nothing.
     """
     module = torch.utils.checkpoint
     generator = "_checkpoint_without_reentrant_generator" + "_impl" * _CHECKPOINT_OPTIONS_BY_NAME
     usual_reentrant, usual_generator = module.CheckpointFunction.apply, getattr(module, generator)
+    usual_call = torch.jit.ScriptFunction.__call__
 
     def make_context(ctx: Any) -> None:
         if running.tracer:
@@ -124,6 +126,10 @@ def divert_autograd(announce: Callable[..., None], region: Callable[..., Any]) -
             return usual_generator(*args, **kwargs)
         return inline(kwargs["context_fn"] if _CHECKPOINT_OPTIONS_BY_NAME else args[2])
 
+    def call_script(script: Any, *args: Any, **kwargs: Any) -> Any:
+        return running.tracer.call(script, args, kwargs) if running.tracer else usual_call(script, *args, **kwargs)
+
+    torch.jit.ScriptFunction.__call__ = call_script  # type: ignore[method-assign, assignment]
     torch.autograd.function.BackwardCFunction.__init__ = make_context  # type: ignore[method-assign, assignment]
     module.CheckpointFunction.apply = staticmethod(reentrant)  # type: ignore[method-assign, assignment]
     setattr(module, generator, non_reentrant)

@@ -21,7 +21,8 @@ from snugfit.capture.formulas import Formulas
 from snugfit.capture.functionalize import functionalized
 from snugfit.capture.playback import Reading
 from snugfit.capture.recording import Recording, record
-from snugfit.capture.sites import Sites, solve
+from snugfit.capture.sites import Sites
+from snugfit.capture.solver import Solver
 from snugfit.capture.stand_in_kernels import as_on_a_gpu
 from snugfit.capture.state import ModelState
 from snugfit.capture.subclasses import refuse_subclass
@@ -119,7 +120,7 @@ def _symbols(request: Request, sites: Sites, decompositions: Table) -> _Symbols:
         has_rules = request.tape.steps[-1].signature.call.name == "end"
         record(reading, _specs(request), decompositions, is_whole=False, with_backward=has_rules)
     guards = (guard.xreplace(by_torch) for guard in reading.world.guards())
-    solution, free = solve(guards, sites, {symbol(name): site for name, site in trial.sites.items()})
+    solution, free = Solver(sites, {symbol(name): site for name, site in trial.sites.items()}).solve(guards)
     renamed = {old: symbol(f"extent_{number}") for number, old in enumerate(free)}
     formulas = {site: each.xreplace(solution).xreplace(renamed) for site, each in trial.formulas.items()}  # type: ignore[union-attr]
     return _Symbols(named.sites | {new.name: trial.sites[old.name] for old, new in renamed.items()}, formulas)

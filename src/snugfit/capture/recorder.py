@@ -78,6 +78,11 @@ class Recorder(TorchDispatchMode):
         """A stand-in for a real tensor that an op's own Python has brought in."""
         if not isinstance(value, torch.Tensor) or isinstance(value, FakeTensor):
             return value
+        if value.requires_grad:
+            raise CaptureError(
+                f"{user_line()}: this call uses a tensor that requires grad and that it is not given, as a TorchScript "
+                "module does its weights, so it would get no gradient. Use the module as it was before scripting"
+            )
         if id(value) not in self._stand_ins:
             self._stand_ins[id(value)] = Spec.of(value).empty({})
             self.constants[self.add_constant(self._stand_ins[id(value)])] = value

@@ -11,17 +11,12 @@ A wrong guess costs a plan and never a result: a plan serves a call only if its 
 
 import functools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
-import sympy
-
-from snugfit import _torch
 from snugfit.capture import numbers
 from snugfit.capture.reshapes import RESHAPES
 from snugfit.capture.tape.arguments import Number
 from snugfit.capture.tape.tape import Tape
-from snugfit.graph.sizes import quotient
 from snugfit.graph.step import GLOBAL_BATCH
 
 _FACTORIES = "arange linspace eye zeros ones full empty empty_strided rand randn randint randperm"
@@ -32,7 +27,7 @@ _TAKING_SIZES = _OF_IMAGES | {
     *("getitem", "setitem", "narrow", "slice", "select", "split", "split_with_sizes", "tensor_split", "as_strided"),
     *("expand", "broadcast_to", "repeat", "tile", "repeat_interleave", "one_hot", "layer_norm", "nonzero_static"),
 }
-_HUGE = 1 << 31  # an end that means "all the rest"
+HUGE = 1 << 31  # an end that means "all the rest"
 
 
 class Sites:
@@ -80,7 +75,7 @@ class Sites:
     def _may_be_a_size(self, site: int) -> bool:
         value = abs(self.tape.numbers[site])
         is_related = self._has_lengths or any(size > 1 and value % size == 0 for size in self._sizes)
-        return 1 < value < _HUGE and (is_related or self.resembles_a_size(site) or self.varies(site))
+        return 1 < value < HUGE and (is_related or self.resembles_a_size(site) or self.varies(site))
 
     @functools.cached_property
     def _from_sizes(self) -> set[float]:
@@ -110,64 +105,3 @@ def _name_dims(tape: Tape, on_mesh: bool) -> dict[int, str]:
                 fresh = f"{stem}_{len(names)}" if stem in names.values() else stem
                 named[site] = names.setdefault((dim, shape[dim]), fresh)
     return named
-
-
-def solve(
-    guards: Iterable[Any], sites: Sites, symbols: Mapping[sympy.Symbol, int]
-) -> tuple[dict[sympy.Symbol, sympy.Expr], list[sympy.Symbol]]:
-    """From a trial run's guards: a formula for each doubtful symbol, and those that stay symbols of their own.
-
-    `symbols` gives a site for each symbol, those of the inputs' dims included.
-    """
-    samples = [
-        {symbol: sympy.Integer(abs(sites.histories[site][at])) for symbol, site in symbols.items()}
-        for at in range(len(sites.histories[0]))
-    ]
-    # What is left unsolved is taken for a constant, so the likeliest sizes are solved for first.
-    likeliest = sorted(symbols, key=lambda s: (sites.varies(symbols[s]), samples[-1][s], symbols[s]), reverse=True)
-    unknowns = {symbol: rank for rank, symbol in enumerate(likeliest) if symbols[symbol] not in sites.named}
-    relations = [each for guard in guards for each in sympy.And.make_args(guard) if each.is_Relational]
-    relations = [each for each in relations if each.lhs.is_integer and each.free_symbols <= symbols.keys()]
-    demanded = [each.lhs - each.rhs for each in relations if isinstance(each, sympy.Eq)]
-    solution: dict[sympy.Symbol, sympy.Expr] = {}
-    # A table that was just long enough may as well be longer than the next call needs.
-    tables = {symbol for symbol in unknowns if symbols[symbol] < sites.tape.sites_of_step(0).start}
-    guessed = [zero for zero in _tight(relations, samples) if tables.isdisjoint(zero.free_symbols)]
-    for zero in (*demanded, *demanded, *guessed):
-        zero = sympy.expand(zero.xreplace(solution))
-        for unknown in sorted(zero.free_symbols & unknowns.keys(), key=unknowns.__getitem__):
-            formula = _solved_for(unknown, zero)
-            if formula is not None and formula.xreplace(samples[-1]) == samples[-1][unknown]:
-                solution = {other: each.xreplace({unknown: formula}) for other, each in solution.items()}
-                solution[unknown] = formula
-                break
-    left = [symbol for symbol in symbols if symbol in unknowns and symbol not in solution]
-    bounds = (each.xreplace(solution) for each in relations if not isinstance(each, sympy.Eq | sympy.Ne))
-    within_fixed_dims = set()
-    for bound in bounds:
-        if bound.free_symbols <= set(left) and all(abs(each) < _HUGE for each in bound.atoms(sympy.Integer)):
-            within_fixed_dims |= bound.free_symbols
-    suspects = {symbol for symbol in left if sites.resembles_a_size(symbols[symbol])} - within_fixed_dims
-    free = [symbol for symbol in left if sites.varies(symbols[symbol]) or symbol in suspects]
-    constants = {symbol: samples[-1][symbol] for symbol in left if symbol not in free}
-    return {symbol: formula.xreplace(constants) for symbol, formula in solution.items()} | constants, free
-
-
-def _tight(relations: Iterable[Any], samples: Sequence[Mapping[sympy.Symbol, Any]]) -> Iterator[sympy.Expr]:
-    """An index that has always gone to the very end of a dim, as in `x[:, :length]`, is taken to do so again."""
-    for relation in relations:
-        if not isinstance(relation, sympy.Eq | sympy.Ne) and len(relation.free_symbols) > 1:
-            slack = relation.gts - relation.lts - int(isinstance(relation, sympy.Lt | sympy.Gt))
-            if all(slack.xreplace(sample) == 0 for sample in samples):
-                yield slack
-
-
-def _solved_for(unknown: sympy.Symbol, zero: sympy.Expr) -> sympy.Expr | None:
-    factor = zero.coeff(unknown)
-    rest = sympy.expand(factor * unknown - zero)
-    if factor == 0 or unknown in rest.free_symbols | factor.free_symbols:
-        return None
-    exact = quotient(rest, factor)
-    if exact is None and factor.is_Integer:
-        return _torch.FloorDiv(rest * sympy.sign(factor), abs(factor))
-    return None if exact is None else sympy.sympify(exact)

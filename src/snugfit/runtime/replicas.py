@@ -54,7 +54,7 @@ def reconcile(tensors: Mapping[Slot, Tensor], ranks: Ranks) -> None:
             )
         if slot.kind == "constant":
             raise RankMismatchError(
-                f"forward uses a number or a tensor, of shape {tuple(tensors[slot].shape)}, that is no input, "
+                f"forward uses a number, or a tensor of shape {tuple(tensors[slot].shape)}, that is no input, "
                 f"parameter or buffer, and its values on rank {other} are not rank 0's. Make it the same on all ranks, "
                 "with the same seeds for `random` and NumPy, or register it as a buffer, of which rank 0's wins"
             )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit._torch.tape import divert_autograd, install_modes, remove_modes, running, untraced
+from snugfit._torch.tape import divert_hidden_calls, install_modes, remove_modes, running, untraced
 from snugfit.capture.structure import flatten
 from snugfit.capture.tape import backward
 from snugfit.capture.tape.assertions import Assertion
@@ -31,7 +31,7 @@ class Memory:
     def __init__(self, with_backward: bool = True) -> None:
         self.knowledge, self.trails = Knowledge(HANDLERS, functools.partial(resolve, with_backward)), Trails()
         self.usual_counts: set[int] = set()  # of the stand-ins that Python has kept
-        divert_autograd(backward.announce, _in_region)
+        divert_hidden_calls(backward.announce, _in_region)
 
 
 class Take:

@@ -250,7 +250,7 @@ class Tracer(TorchFunctionMode):
 
 
 class _Beneath(_torch.TorchDispatchMode):
-    """Catches the ops of TorchScript, of C++ and of transforms such as `vmap`, which a function mode does not see."""
+    """Catches the ops of C++ code and of transforms such as `vmap`, which a function mode does not see."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = weakref.ref(tracer)

@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -20,6 +20,7 @@ from snugfit.factors.division import Divider, Split
 from snugfit.graph.edit import ancestors, descendants
 from snugfit.graph.nodes import (
     Primitive,
+    Slot,
     arguments,
     aten,
     family,
@@ -39,6 +40,7 @@ from snugfit.search.sharding.batch_chunks import are_treated_alike, taken_by
 
 _BY_INDEX = (aten.index_select, aten.gather, aten.scatter, aten.scatter_add, aten.index_add, aten.index_copy)
 _BY_INDICES = (aten.index, aten._unsafe_index, aten.index_put, aten._unsafe_index_put)
+_WITH_POSITIONS = (aten.add, aten.sub, aten.lt, aten.le, aten.gt, aten.ge)
 
 
 class _Batch(NamedTuple):
@@ -49,11 +51,12 @@ class _Batch(NamedTuple):
     rows: int
 
 
-def refuse_taking_the_batch_apart(step: StepGraph, batch_dims: Sequence[int | None]) -> None:
+def refuse_taking_the_batch_apart(step: StepGraph, batch_dims: Sequence[int | None], numbers: Mapping[Slot, float]) -> None:
+    """`numbers` has the values of those that are inputs of the plan."""
     picking = dict.fromkeys(_by_position(step, batch_dims))
     if picking and are_treated_alike(picking, step):
         picking.clear()
-    if op := next(itertools.chain(picking, _by_halves(step)), None):
+    if op := next(itertools.chain(picking, _by_halves(step, numbers)), None):
         raise CaptureError(
             f"{op.meta['source']}: this line picks rows of the batch by their position ({family(op).__name__}). On a "
             "mesh the model sees the global batch, with all of rank 0's rows before rank 1's. If the line is meant for "
@@ -77,8 +80,11 @@ def _by_position(step: StepGraph, batch_dims: Sequence[int | None]) -> Iterator[
                     carried[result].update([found] * (found.rows > 1))
 
 
-def _by_halves(step: StepGraph) -> Iterator[fx.Node]:
-    """Labels for all rows that are made from a part of their number, such as `arange(n // 2).repeat(2)`."""
+def _by_halves(step: StepGraph, numbers: Mapping[Slot, float]) -> Iterator[fx.Node]:
+    """Labels for all rows that are made from a part of their number, such as `arange(n // 2).repeat(2)`.
+
+    Python computed that part as a plain int, so an offset or a threshold is known only by its value.
+    """
     from_data = descendants(node for slot, node in step.placeholders.items() if slot.kind != "constant")
 
     def spans_the_batch(op: fx.Node) -> bool:
@@ -89,10 +95,14 @@ def _by_halves(step: StepGraph) -> Iterator[fx.Node]:
     made = [op for op in _forward_calls(step) if op not in from_data]
     behind_labels = ancestors(filter(spans_the_batch, made))
     for op in filter(behind_labels.__contains__, made):
-        numbers: list[Any] = []
-        fx.node.map_aggregate((op.args, op.kwargs), numbers.append)
-        parts = (part for each in numbers if isinstance(each, sympy.Basic) for part in sympy.preorder_traversal(each))
-        if any(map(_is_share_of_the_batch, parts)):
+        given: list[Any] = []
+        fx.node.map_aggregate((op.args, op.kwargs), given.append)
+        sizes = [each for each in given if isinstance(each, sympy.Basic) and GLOBAL_BATCH.name in names_in(each)]
+        values = [evaluate(size, step.sizes) for size in sizes]
+        if family(op) in _WITH_POSITIONS and spans_the_batch(op):
+            values += [numbers.get(each.meta.get("slot")) if isinstance(each, fx.Node) else each for each in given]  # type: ignore[arg-type]
+        is_half = step.sizes[GLOBAL_BATCH.name] > 2 and step.sizes[GLOBAL_BATCH.name] / 2 in values
+        if is_half or any(_is_share_of_the_batch(part) for size in sizes for part in sympy.preorder_traversal(size)):
             yield op
 
 
