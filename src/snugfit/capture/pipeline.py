@@ -29,6 +29,8 @@ from snugfit.capture.subclasses import refuse_subclass
 from snugfit.capture.tape.arguments import Number
 from snugfit.capture.tape.origins import played_line, user_line
 from snugfit.capture.tape.tape import Tape
+from snugfit.capture.tape.templates import Templates
+from snugfit.capture.templating import templates_of
 from snugfit.capture.unused_outputs import Outputs, gradients_reached
 from snugfit.errors import CaptureError
 from snugfit.graph.nodes import Slot, result_specs
@@ -63,6 +65,7 @@ class Capture:
     late_outputs: Mapping[Slot, int]  # the slots whose gradients are those, with their places on the tape
     reached_by: Mapping[int, frozenset[Slot]]  # for each differentiable output, the gradients that depend on it
     gates: tuple[Outputs, ...]  # the outputs that open each, as `unused_outputs` explains
+    templates: Templates
 
 
 @dataclass(frozen=True)
@@ -190,6 +193,7 @@ def _capture_at(
         recording.late_outputs,
         gradients_reached(step, bool(recording.gates)),
         recording.gates,
+        templates_of(reading, freezer.number, symbols.sites, sizes, condition),
     )
 
 

@@ -1,8 +1,9 @@
 """Makes a tape's calls again, on fake tensors with symbolic sizes and with autograd."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,18 +15,40 @@ from snugfit.capture.reshapes import RESHAPES, symbolic_sizes
 from snugfit.capture.sites import Sites
 from snugfit.capture.tape.origins import played_line
 from snugfit.capture.tape.settings import Settings
-from snugfit.capture.tape.signatures import Signature, tensors_in
+from snugfit.capture.tape.signatures import Signature, aliasing, is_draw, tensors_in
 from snugfit.capture.tape.tape import Mark
 
 
 @dataclass(frozen=True)
+class Layout:
+    shape: Sequence[Any]
+    stride: Sequence[Any]
+    offset: Any
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        return cls(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+class Played(NamedTuple):
+    """A step's tensors, with their symbolic sizes."""
+
+    operands: list[Layout]
+    results: list[Layout]
+    written: dict[int, Layout]  # the operands that it changed, as they were afterwards
+    aliases: list[tuple[int | None, bool]]  # of each result, as its signature has them
+    draws: list[Any]  # the `args` and `kwargs` of each, with layouts for tensors
+
+
+@dataclass(frozen=True)
 class Reading:
-    """One way to read a tape's numbers. Playing it fills in those of reshapes."""
+    """One way to read a tape's numbers. Playing it fills in those of reshapes, and `played`."""
 
     sites: Sites
     world: _torch.SymbolicSizes
     values: list[Any]  # for each site, a number or a symbolic one
     is_symbolic: bool
+    played: dict[int, Played] = field(default_factory=dict)  # by the step's index
     guesses: frozenset[Any] = frozenset()  # torch's symbols for the doubtful sites that have never varied
 
 
@@ -64,13 +87,21 @@ class Player:
         if settings[:2] != (self._settings or settings)[:2]:  # a cast that was made without a graph must not be reused
             torch.clear_autocast_cache()
         self._settings = settings
-        with settings.applied():
-            answer = self._call(index, signature, [self.values[ref] for ref in operands])
+        given = [self.values[ref] for ref in operands]
+        before, storages = list(map(Layout.of, given)), list(map(_torch.storage_id, given))
+        draws: list[Any] = []
+        with settings.applied(), _DrawWatcher(draws) if signature.draws else contextlib.nullcontext():
+            answer = self._call(index, signature, given)
             if signature.needs_autograd and results:  # Python was promised a tensor, where autograd may find none
                 args, _ = signature.call.bound(self.values[ref] for ref in operands)
                 pairs = zip(answer, args[1], strict=True) if isinstance(answer, tuple) else [(answer, args[0])]
                 answer = [torch.zeros_like(tensor) if gradient is None else gradient for gradient, tensor in pairs]
-        self.values.update(zip(results, tensors_in(answer), strict=True))
+        made = tensors_in(answer)
+        self.values.update(zip(results, made, strict=True))
+        if not any(isinstance(leaf, torch.SymInt | torch.SymFloat) for leaf in _torch.pytree.tree_leaves(answer)):
+            written = {at: Layout.of(given[at]) for at, _ in signature.writes}
+            aliases = [aliasing(each, given, storages) for each in made]
+            self._reading.played[index] = Played(before, list(map(Layout.of, made)), written, aliases, draws)
 
     def _call(self, index: int, signature: Signature, tensors: list[Tensor]) -> Any:
         call, reading, sites = signature.call, self._reading, self._tape.sites_of_step(index)
@@ -101,6 +132,18 @@ class Player:
         varies = list(map(reading.sites.varies, sites))
         sizes = [int(plain[site]) for site in sites]
         reading.values[sites.start : sites.stop] = symbolic_sizes(shape, sizes, varies, reading.world, reading.guesses)
+
+
+class _DrawWatcher(_torch.TorchDispatchMode):
+    def __init__(self, draws: list[Any]) -> None:
+        super().__init__()
+        self._draws = draws
+
+    def __torch_dispatch__(self, op: _torch.OpOverload, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_draw(op, args, kwargs):
+            self._draws.append(_torch.pytree.tree_map_only(Tensor, Layout.of, (args, kwargs)))
+        return op(*args, **kwargs)
 
 
 class _Function(torch.autograd.Function):

@@ -189,6 +189,7 @@ class Dispatcher:
                 log.tensors[place] = parameters.get(source.slot.name, log.tensors[place])
         by_slot = {source.slot: tensor for source, tensor in zip(log.sources, log.tensors, strict=True)}
         self._programs.add(Guarded.of(program, tape, [by_slot[source.slot] for source in tape.sources]))
+        self._caller.memory.knowledge.templates.appendleft(program.capture.templates)
         self.plans.append(program.plan)
         if len(self.plans) == _MANY_PLANS:
             warnings.warn(

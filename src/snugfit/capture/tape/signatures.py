@@ -1,7 +1,7 @@
 """What a torch call does, apart from values. It is found once, on fake tensors, and serves every call like it."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -77,6 +77,15 @@ class Draw(NamedTuple):
     device: torch.device
 
 
+def is_draw(op: _torch.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Attention counts as random even without dropout."""
+    if not _torch.is_random(op):
+        return False
+    formals = _torch.schema(op).arguments
+    defaults = {formal.name: formal.default_value for formal in formals}
+    return bool({**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}.get("dropout_p", 1))
+
+
 @dataclass(frozen=True, eq=False)
 class Signature:
     """Operands are the call's tensors, and are named by their order."""
@@ -107,13 +116,13 @@ class Inference:
         self._mode = _torch.SymbolicSizes().mode
 
     def signature(self, call: Call) -> Signature:
-        with torch.inference_mode(False), self._mode:
-            operands = list(map(_fake, call.operands))
+        with torch.inference_mode(False):
+            operands = list(map(self._fake, call.operands))
             storages = list(map(_torch.storage_id, operands))
-            with _torch.enable_python_dispatcher(), call.settings.applied(), _Watcher() as seen:
+            with self._mode, _torch.enable_python_dispatcher(), call.settings.applied(), _Watcher() as seen:
                 answer = call.on(operands)
             leaves, tree = pytree.tree_flatten(answer)
-            results = [_result(leaf, operands, storages) for leaf in leaves if isinstance(leaf, Tensor)]
+            results = [Result(_described(each), *aliasing(each, operands, storages)) for each in tensors_in(answer)]
         seen.read.update(storages[result.aliases] for result in results if result.aliases is not None)
         written = [at for at, storage in enumerate(storages) if storage in seen.written]
         rest = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -127,6 +136,22 @@ class Inference:
             has_effect=seen.has_effect and not written,
             has_python_backward=any(map(is_from_a_custom_op, leaves)),
         )
+
+    def _fake(self, like: Metadata) -> Tensor:
+        """One that needs a gradient is no leaf, since a leaf could not be changed in place."""
+        span = sum((size - 1) * step for size, step in zip(like.shape, like.stride, strict=True) if size)
+        memory = torch.empty_strided([like.offset + span + 1], [1], dtype=like.dtype, device="meta")
+        fake = _torch.FakeTensor(self._mode, memory.as_strided(like.shape, like.stride, like.offset), like.device)
+        return _Computed.apply(torch.empty(0, requires_grad=True), [fake]) if like.requires_grad else fake  # type: ignore[no-any-return]
+
+
+def aliasing(result: Tensor, operands: Sequence[Tensor], storages: list[int]) -> tuple[int | None, bool]:
+    """The last two fields of a `Result`. `storages` are those that the operands had before the call."""
+    storage = _torch.storage_id(result)
+    if storage not in storages:
+        return None, False
+    at = storages.index(storage)
+    return at, result is operands[at]
 
 
 def tensors_in(answer: Any) -> list[Tensor]:
@@ -160,19 +185,10 @@ class _Watcher(_torch.TorchDispatchMode):
                 self.written.update(storages)
         answer = FAKE_KERNELS.get(op, op)(*args, **kwargs)
         self.has_effect |= answer is None
-        defaults = {formal.name: formal.default_value for formal in formals}
-        if _torch.is_random(op) and (defaults | given).get("dropout_p", 1):
+        if is_draw(op, args, kwargs):
             args, kwargs = pytree.tree_map_only(Tensor, metadata_of, (args, kwargs))
             self.draws.append(Draw(op, args, kwargs, tensors_in(answer)[0].device))
         return answer
-
-
-def _fake(like: Metadata) -> Tensor:
-    """One that needs a gradient is no leaf, since a leaf could not be changed in place."""
-    span = sum((size - 1) * step for size, step in zip(like.shape, like.stride, strict=True) if size)
-    memory = torch.empty(like.offset + span + 1, dtype=like.dtype, device=like.device)
-    tensor = memory.as_strided(like.shape, like.stride, like.offset).detach()
-    return _Computed.apply(torch.empty(0, requires_grad=True), [tensor]) if like.requires_grad else tensor  # type: ignore[no-any-return]
 
 
 class _Computed(torch.autograd.Function):
@@ -185,14 +201,6 @@ def _described(fake: Tensor) -> Metadata:
     if fake.layout != torch.strided or fake.is_nested:
         raise CaptureError(f"{user_line()}: the model makes a sparse tensor, whose size depends on the data")
     return metadata_of(fake, int(fake.storage_offset()))
-
-
-def _result(fake: Tensor, operands: Sequence[Tensor], storages: list[int]) -> Result:
-    described, storage = _described(fake), _torch.storage_id(fake)
-    if storage not in storages:
-        return Result(described)
-    at = storages.index(storage)
-    return Result(described, at, fake is operands[at])
 
 
 def _packed(leaves: Sequence[Any], tree: Any, tensors: Sequence[Any]) -> Any:

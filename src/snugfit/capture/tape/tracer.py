@@ -1,6 +1,8 @@
 """Answers torch calls with stand-ins, and writes them to the log. This runs for every op of every call."""
 
+import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -31,6 +33,7 @@ from snugfit.capture.tape.settings import ATTENTION, Settings, autocast_dtypes
 from snugfit.capture.tape.signatures import SILENT_NAMESPACES, Call, Inference, Signature
 from snugfit.capture.tape.stand_in import Metadata, StandIn, Unfinished, metadata_of
 from snugfit.capture.tape.tape import Source, Step
+from snugfit.capture.tape.templates import InputShapes, Templates
 from snugfit.errors import CaptureError
 from snugfit.graph.nodes import Slot
 
@@ -39,6 +42,7 @@ Handler: TypeAlias = Callable[["Tracer", Any, Sequence[Any], Mapping[str, Any]],
 
 MOST_OPS = 250_000
 _MOST_SIGNATURES = 50_000
+_MOST_PLANS_WITH_TEMPLATES = 16
 _NO_KEYWORDS: Mapping[str, Any] = {}
 _CONSTANT = Slot("constant", 0, "constant")  # which is numbered when a graph is made
 
@@ -49,13 +53,27 @@ class Knowledge:
     def __init__(self, handlers: Mapping[Any, Handler], resolve: Callable[[Call, Inference], Any]) -> None:
         self.handlers, self._resolve, self._inference = handlers, resolve, Inference()
         self.answers: dict[Hashable, Signature | Handler] = {}
+        self.templates = deque[Templates](maxlen=_MOST_PLANS_WITH_TEMPLATES)  # the latest plan's first
 
-    def learn(self, key: Hashable, call: Call) -> Signature | Handler:
+    def learn(self, key: Hashable, call: Call, shapes: InputShapes) -> Signature | Handler:
         if len(self.answers) > _MOST_SIGNATURES:
             self.answers.clear()
-        with untraced(), outside_transforms():
-            self.answers[key] = self._resolve(call, self._inference)
-        return self.answers[key]
+        foreseen = next(filter(None, (each.signature(call, shapes) for each in self.templates)), None)
+        answer = self.answers[key] = foreseen or self._infer(call)
+        return answer
+
+    def _infer(self, call: Call) -> Any:
+        """A rehearsal watches the model through a profile function, which would slow this threefold."""
+        profile = sys.getprofile()
+        is_paused = callable(profile)  # a profiler written in C could not be put back
+        try:
+            if is_paused:
+                sys.setprofile(None)
+            with untraced(), outside_transforms():
+                return self._resolve(call, self._inference)
+        finally:
+            if is_paused:
+                sys.setprofile(profile)
 
 
 class Tracer(TorchFunctionMode):
@@ -106,7 +124,8 @@ class Tracer(TorchFunctionMode):
         )
         answer = self._answers.get(key)
         if answer is None:
-            answer = self._knowledge.learn(key, Call(function, tokens, tuple(kwargs), Settings.now(function)))
+            shapes = {source.slot.index: source.metadata.shape for source in self._inputs.values()}
+            answer = self._knowledge.learn(key, Call(function, tokens, tuple(kwargs), Settings.now(function)), shapes)
         if type(answer) is not Signature:
             return answer(self, function, args, kwargs)  # type: ignore[operator]
         if not answer.is_plain:
