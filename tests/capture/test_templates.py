@@ -65,7 +65,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_sizes_at_which_torch_takes_another_path_train_like_eager(name, foreseen):
     def set_up():
-        batches = [{"x": torch.randn(*sizes, 4)} for sizes in ((3, 8), (3, 7), (3, 5), (3, 3), (2, 6), (1, 4))]
+        batches = [{"x": torch.randn(*sizes, 4)} for sizes in ((3, 8), (2, 8), (3, 7), (3, 5), (3, 3), (1, 4))]
         return Scenario(lambda model, x: LAYOUTS[name](model(x).clone()).sin().mean(), batches=batches)
 
     assert_trains_like_eager(set_up)

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from snugfit._torch import pytree
 from snugfit.capture.numbers import ARITHMETIC
 from snugfit.capture.playback import Layout, Played, Reading
@@ -15,12 +17,16 @@ from snugfit.graph.sizes import Size, Sizes
 
 def templates_of(
     reading: Reading,
-    formula: Callable[[Any], Size],
+    frozen: Callable[[Any], Size],
     sites: Mapping[str, int],
     sizes: Sizes,
     condition: Callable[[Sequence[int]], bool],
 ) -> Templates:
-    """`formula` puts a symbolic int in terms of our symbols, each of which has a site and a size in the example."""
+    """`frozen` puts a symbolic int in terms of our symbols, each of which has a site and a size in the example."""
+
+    def formula(value: Any) -> Any:
+        return frozen(value) if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+
     tape = reading.sites.tape
     input_dims = {
         site: (source.slot.index, dim)
