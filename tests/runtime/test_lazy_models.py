@@ -177,10 +177,10 @@ def test_plan_needs_no_weights_and_no_machine_to_hold_them():
         model = models.mlp(*[1 << 17] * 4)
     state = 4 * sum(parameter.nbytes for parameter in model.parameters())
     plans, x = [], torch.ones(2, 1 << 17)
+    with pytest.raises(snugfit.BudgetError):  # first, since a process's first plan times two small products
+        snugfit.plan(model, (x,), memory=state, forward=total)
     assert meter.rise(lambda: plans.append(snugfit.plan(model, (x,), memory="2TiB", forward=total))) < 1 << 20
     assert state < plans[0].peak_memory <= 2 << 40
-    with pytest.raises(snugfit.BudgetError):
-        snugfit.plan(model, (x,), memory=state, forward=total)
     assert all(map(lazy.is_lazy, model.parameters()))
 
 
