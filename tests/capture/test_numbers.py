@@ -212,3 +212,16 @@ def part_at(mesh, parting):
 @pytest.mark.parametrize("parting", [1, 2], ids=["while planning", "afterwards"])
 def test_ranks_whose_floats_differ_all_get_an_error(two_ranks, parting):
     two_ranks(part_at, parting)
+
+
+@pytest.mark.parametrize(("kind", "both_ways"), [(nn.LSTM, False), (nn.GRU, True)])
+def test_recurrent_layers_have_dropout_between_them(kind, both_ways):
+    def forward(model, x):
+        output, state = model(x)
+        return output.sin().mean() + state[-1].cos().mean()
+
+    def set_up():
+        model = kind(4, 4, num_layers=2, dropout=0.4, batch_first=True, bidirectional=both_ways)
+        return Scenario(forward, model, [{"x": torch.randn(3, 2, 4)} for _ in range(2)])
+
+    assert_trains_like_eager(set_up)

@@ -16,6 +16,7 @@ from snugfit.capture.formulas import NumberInput
 from snugfit.capture.origins import Origins
 from snugfit.capture.playback import Player, Reading
 from snugfit.capture.recorder import Recorder
+from snugfit.capture.recurrent import RecurrentDropout
 from snugfit.capture.tape.tape import Tape
 from snugfit.capture.unused_outputs import Gates, Outputs
 from snugfit.capture.upsampling import WholeUpsampling
@@ -55,7 +56,8 @@ def record(
     gradients, late, gates = dict[Slot, fx.Node](), dict[Slot, int](), Gates({})
     with recorder:
         assignments = DataAssignments(recorder)
-        with CausalAttention(recorder), assignments, kept_whole(recorder) if is_whole else WholeUpsampling():
+        whole_calls = kept_whole(recorder) if is_whole else WholeUpsampling()
+        with RecurrentDropout(), CausalAttention(recorder), assignments, whole_calls:
             player.play_forward()
         results = [player.values[ref] for ref in tape.outputs]
         outputs = list(map(recorder.node_of, results))
