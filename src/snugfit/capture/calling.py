@@ -149,11 +149,13 @@ def _pass_on_changes(copy: Any, own: Any, originals: Mapping[int, Tensor]) -> No
         if isinstance(own, list):
             own[:] = [originals.get(id(item), item) for item in copy]
             return
+        source: Any
+        target: Any
         source, target = (copy, own) if isinstance(own, Mapping) else (vars(copy), vars(own))
         items = {key: originals.get(id(item), item) for key, item in source.items()}
         for key in target.keys() - items.keys():
-            del target[key]  # type: ignore[attr-defined]
-        target.update(items)  # type: ignore[attr-defined]
+            del target[key]
+        target.update(items)
         return
     raise CaptureError(
         f"{user_line()}: on a mesh, forward cannot change the {type(own).__name__} of tensors that it was given. "

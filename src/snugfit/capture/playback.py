@@ -83,7 +83,7 @@ class Player:
         """`with_graph` is for a rule that runs under `create_graph`."""
         signature, operands, results = self._tape.steps[index]
         played_line.set(self._tape.origins[index].source)
-        settings = signature.call.settings._replace(**{"grad_enabled": True} if with_graph else {})
+        settings = signature.call.settings._replace(grad_enabled=True) if with_graph else signature.call.settings
         if settings[:2] != (self._settings or settings)[:2]:  # a cast that was made without a graph must not be reused
             torch.clear_autocast_cache()
         self._settings = settings

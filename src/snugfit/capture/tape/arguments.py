@@ -42,7 +42,7 @@ def leaves(tokens: Iterable[Any]) -> Iterator[Metadata | Number]:
     return iter(found)
 
 
-def outlined(token: Any) -> Hashable:
+def outlined(token: Any) -> Any:
     """Without sizes, and without the values of numbers."""
     if type(token) is not tuple:
         return type(token) if type(token) in (Metadata, int) else token

@@ -50,7 +50,7 @@ class Node:
 class Context(FunctionCtx, Node):
     """The `ctx` of a custom function."""
 
-    to_save: Sequence[Any] = ()
+    to_save: tuple[Any, ...] = ()
     dirty_tensors: Sequence[Tensor] = ()  # type: ignore[assignment]
     non_differentiable: Sequence[Tensor] = ()  # type: ignore[assignment]
 

@@ -65,7 +65,7 @@ class StandIn(_torch.FakeTensor):
     ndim = property(lambda self: len(self._metadata.shape))  # type: ignore[assignment]
     dtype = property(lambda self: self._metadata.dtype)  # type: ignore[assignment]
     device = property(lambda self: self._metadata.device)  # type: ignore[assignment]
-    requires_grad = property(lambda self: self._metadata.requires_grad, Tensor.requires_grad_)  # type: ignore[assignment]
+    requires_grad = property(lambda self: self._metadata.requires_grad, Tensor.requires_grad_)  # type: ignore
     tolist = Tensor.tolist
 
     def dim(self) -> int:

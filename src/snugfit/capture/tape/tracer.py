@@ -145,8 +145,9 @@ class Tracer(TorchFunctionMode):
         refs: list[int] = []
         operands: list[Tensor] = []
         call = Call(function, self._tokens((*args, *kwargs.values()), refs, operands), tuple(kwargs), Settings.now())
+        facts.setdefault("pack", list)
         key = call, *facts.values()
-        signature = self._answers.get(key) or self._answers.setdefault(key, Signature(call, **{"pack": list} | facts))
+        signature = self._answers.get(key) or self._answers.setdefault(key, Signature(call, **facts))
         return signature, tuple(refs), operands  # type: ignore[return-value]
 
     def look_up(self, tensor: Tensor) -> tuple[int, Metadata]:
@@ -238,7 +239,7 @@ class Tracer(TorchFunctionMode):
                 tokens += self._unusual(value, refs, operands)
         return tuple(tokens)
 
-    def _unusual(self, value: Any, refs: list[int], operands: list[Tensor]) -> Tokens:
+    def _unusual(self, value: Any, refs: list[int], operands: list[Tensor]) -> tuple[Any, ...]:
         if isinstance(value, np.ndarray):
             with untraced():
                 return self._tokens([torch.tensor(value)], refs, operands)

@@ -51,7 +51,9 @@ class _Batch(NamedTuple):
     rows: int
 
 
-def refuse_taking_the_batch_apart(step: StepGraph, batch_dims: Sequence[int | None], numbers: Mapping[Slot, float]) -> None:
+def refuse_taking_the_batch_apart(
+    step: StepGraph, batch_dims: Sequence[int | None], numbers: Mapping[Slot, float]
+) -> None:
     """`numbers` has the values of those that are inputs of the plan."""
     picking = dict.fromkeys(_by_position(step, batch_dims))
     if picking and are_treated_alike(picking, step):
@@ -92,6 +94,7 @@ def _by_halves(step: StepGraph, numbers: Mapping[Slot, float]) -> Iterator[fx.No
         symbolic = (size for size in sizes if GLOBAL_BATCH.name in names_in(size))
         return any(evaluate(size, step.sizes) % step.sizes[GLOBAL_BATCH.name] == 0 for size in symbolic)
 
+    by_node = {node: numbers.get(slot) for slot, node in step.placeholders.items()}
     made = [op for op in _forward_calls(step) if op not in from_data]
     behind_labels = ancestors(filter(spans_the_batch, made))
     for op in filter(behind_labels.__contains__, made):
@@ -100,7 +103,7 @@ def _by_halves(step: StepGraph, numbers: Mapping[Slot, float]) -> Iterator[fx.No
         sizes = [each for each in given if isinstance(each, sympy.Basic) and GLOBAL_BATCH.name in names_in(each)]
         values = [evaluate(size, step.sizes) for size in sizes]
         if family(op) in _WITH_POSITIONS and spans_the_batch(op):
-            values += [numbers.get(each.meta.get("slot")) if isinstance(each, fx.Node) else each for each in given]  # type: ignore[arg-type]
+            values += [by_node.get(each) if isinstance(each, fx.Node) else each for each in given]
         is_half = step.sizes[GLOBAL_BATCH.name] > 2 and step.sizes[GLOBAL_BATCH.name] / 2 in values
         if is_half or any(_is_share_of_the_batch(part) for size in sizes for part in sympy.preorder_traversal(size)):
             yield op
