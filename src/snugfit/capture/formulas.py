@@ -19,7 +19,8 @@ class NumberInput(NamedTuple):
     device: torch.device
 
     def tensor(self, numbers: Sequence[Number]) -> torch.Tensor:
-        return torch.full((), numbers[self.sites[0]], dtype=self.dtype, device=self.device)
+        wide = torch.float64 if self.dtype.is_floating_point else self.dtype  # `full` refuses to round to infinity
+        return torch.full((), numbers[self.sites[0]], dtype=wide, device=self.device).to(self.dtype)
 
 
 @dataclass(frozen=True)
