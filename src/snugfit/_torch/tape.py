@@ -43,8 +43,8 @@ running = _Running()
 
 
 def attention_backends() -> tuple[Any, ...]:
-    """Those that `sdpa_kernel` allows, the preferred one first."""
-    return tuple(_cur_sdpa_kernel_backends(with_priority=True))
+    """Those that `sdpa_kernel` allows. Their order of preference is left out, since CUDA's first attention sets it."""
+    return tuple(_cur_sdpa_kernel_backends())
 
 
 def is_from_a_custom_op(result: object) -> bool:

@@ -12,9 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from snugfit import _torch
 from snugfit.capture.recorder import Recorder
-
-# Their fused kernels round differently from the unrolled steps that fake tensors take.
-_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+from snugfit.capture.recurrent import RECURRENT
 
 
 @contextlib.contextmanager
@@ -61,6 +59,6 @@ class _RecurrentLayers(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _RECURRENT:
+        if function in RECURRENT:  # their fused kernels round differently from the steps that fake tensors take
             return self._recorder.record_whole(function, function, args, kwargs or {})
         return function(*args, **(kwargs or {}))

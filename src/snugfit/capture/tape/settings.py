@@ -32,7 +32,7 @@ class Settings(NamedTuple):
         is_same_attention = self.attention is None or self.attention == attention_backends()
         try:
             self._set(before)
-            with contextlib.nullcontext() if is_same_attention else sdpa_kernel(list(self.attention or ()), True):
+            with contextlib.nullcontext() if is_same_attention else sdpa_kernel(list(self.attention or ())):
                 yield
         finally:
             before._set(self)

@@ -11,6 +11,7 @@ from torch import Tensor
 from snugfit import _torch
 from snugfit._torch import pytree
 from snugfit._torch.tape import is_from_a_custom_op
+from snugfit.capture.recurrent import RecurrentDropout
 from snugfit.capture.stand_in_kernels import FAKE_KERNELS, traceable_path
 from snugfit.capture.tape import arguments
 from snugfit.capture.tape.arguments import Number, Tokens
@@ -119,7 +120,13 @@ class Inference:
         with torch.inference_mode(False):
             operands = list(map(self._fake, call.operands))
             storages = list(map(_torch.storage_id, operands))
-            with self._mode, _torch.enable_python_dispatcher(), call.settings.applied(), _Watcher() as seen:
+            with (
+                self._mode,
+                _torch.enable_python_dispatcher(),
+                call.settings.applied(),
+                RecurrentDropout(),
+                _Watcher() as seen,
+            ):
                 answer = call.on(operands)
             leaves, tree = pytree.tree_flatten(answer)
             results = [Result(_described(each), *aliasing(each, operands, storages)) for each in tensors_in(answer)]
