@@ -10,6 +10,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.distributions.constraints import positive_definite, positive_semidefinite
 from torch.nn.attention import _cur_sdpa_kernel_backends
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
@@ -28,6 +29,8 @@ outside_transforms = temporarily_clear_interpreter_stack
 # The frames of these tell which module is running, and which check asks for a value.
 MODULE_CALL = nn.Module._call_impl.__code__
 CHECK_ALL = torch._check_tensor_all_with.__code__
+# These ask whether a matrix is symmetric, and fail their distribution's validation if it is not.
+MATRIX_CHECKS = tuple(type(each).check.__code__ for each in (positive_definite, positive_semidefinite))
 ASSERT, ASSERT_ASYNC = torch._assert, torch._assert_async
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 
@@ -50,6 +53,12 @@ def attention_backends() -> tuple[Any, ...]:
 def is_from_a_custom_op(result: object) -> bool:
     """Whether its backward was given to `torch.library.register_autograd`."""
     return type(getattr(result, "grad_fn", None)).__name__.startswith("GeneratedBackwardFor_")
+
+
+def copy_layout(hollow: Tensor, like: Tensor) -> None:
+    """Give a hollow tensor other sizes and strides where C++ reads them, and keep the object that C++ may hold."""
+    with untraced(), outside_transforms(), torch._C._DisableTorchDispatch():
+        hollow.data = like
 
 
 def install_modes(function_mode: TorchFunctionMode, dispatch_mode: TorchDispatchMode) -> None:
@@ -100,12 +109,14 @@ def divert_hidden_calls(announce: Callable[..., None], region: Callable[..., Any
     `Function.apply` calls `announce(tracer, function, ctx)` just before it looks up the function's `forward`. It
     cannot be patched itself: users hold references to it, and since torch 2.14 it is written in C++. A checkpoint runs
     its function once, in the context `region(tracer, context_fn)`. A script is one call, since an optimised one
-    has a backward of its own, which its ops do not show. Threads without a tracer notice nothing.
+    has a backward of its own, which its ops do not show. A scripted module's weights are not among its arguments, so
+    its ops are traced, in a copy that is never optimised. Threads without a tracer notice nothing.
     """
     module = torch.utils.checkpoint
     generator = "_checkpoint_without_reentrant_generator" + "_impl" * _CHECKPOINT_OPTIONS_BY_NAME
     usual_reentrant, usual_generator = module.CheckpointFunction.apply, getattr(module, generator)
-    usual_call = torch.jit.ScriptFunction.__call__
+    usual_call, usual_method_call = torch.jit.ScriptFunction.__call__, torch.ScriptMethod.__call__
+    unoptimized: dict[tuple[str, str], Any] = {}
 
     def make_context(ctx: Any) -> None:
         if running.tracer:
@@ -129,6 +140,16 @@ def divert_hidden_calls(announce: Callable[..., None], region: Callable[..., Any
     def call_script(script: Any, *args: Any, **kwargs: Any) -> Any:
         return running.tracer.call(script, args, kwargs) if running.tracer else usual_call(script, *args, **kwargs)
 
+    def call_method(method: Any, *args: Any, **kwargs: Any) -> Any:
+        if not running.tracer:
+            return usual_method_call(method, *args, **kwargs)
+        if (key := (method.owner._type().qualified_name(), method.name)) not in unoptimized:
+            unoptimized[key] = torch._C._create_function_from_graph(method.name, method.inlined_graph)
+        rest = [kwargs.get(each.name, each.default_value) for each in method.schema.arguments[1 + len(args) :]]
+        with torch.jit.optimized_execution(False):
+            return usual_call(unoptimized[key], method.owner, *args, *rest)
+
+    torch.ScriptMethod.__call__ = call_method  # type: ignore[method-assign, assignment]
     torch.jit.ScriptFunction.__call__ = call_script  # type: ignore[method-assign, assignment]
     torch.autograd.function.BackwardCFunction.__init__ = make_context  # type: ignore[method-assign, assignment]
     module.CheckpointFunction.apply = staticmethod(reentrant)  # type: ignore[method-assign, assignment]

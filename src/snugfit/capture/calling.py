@@ -109,6 +109,8 @@ class Caller:
         with undone(self.model, self.forward, call.args, call.kwargs):
             take, _result = self.take(call, shapes, dims, world)
             tape, _ = take.tape()
+        for handle in take.log.handles:
+            handle.remove()
         take.outputs.clear()
         take.late_outputs.clear()
         return take, tape

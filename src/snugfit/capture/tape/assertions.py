@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit._torch.tape import ASSERT, CHECK_ALL
+from snugfit._torch.tape import ASSERT, CHECK_ALL, MATRIX_CHECKS
 from snugfit.capture.assertion_sites import expected_truth
 from snugfit.capture.tape.origins import user_lines
 from snugfit.capture.tape.tracer import Tracer
@@ -65,6 +65,9 @@ def truth(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Mapping[st
     if tensor.numel() == 1 and (function is Tensor.__bool__ or tensor.dtype == torch.bool):
         if frame.f_code is CHECK_ALL:
             if _put_off(tracer, tensor, True, frame.f_locals["error_type"], frame.f_locals["message"]):
+                return True
+        elif frame.f_code in MATRIX_CHECKS:
+            if _put_off(tracer, tensor, True, ValueError, "Expected the distribution's matrix to be symmetric"):
                 return True
         elif (site := expected_truth(frame)) and _put_off(tracer, tensor, site.truth, site.error, site.message):
             return site.truth

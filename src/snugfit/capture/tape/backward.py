@@ -1,6 +1,6 @@
 """The Python that belongs to backward: custom autograd functions, and hooks on tensors and on modules.
 
-It too runs on stand-ins on every call, straight after forward's and from the last to the first. Each piece is a rule,
+It too runs on stand-ins on every call, straight after forward's and in autograd's order. Each piece is a rule,
 whose steps autograd plays when the graph is made.
 """
 
@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,14 @@ from snugfit.errors import CaptureError
 Kwargs = Mapping[str, Any]
 
 _patching = threading.RLock()
+
+
+class Rule(NamedTuple):
+    """Autograd runs the latest node first, and a tensor's hooks before the node that made it."""
+
+    node: int  # the index of the step that stands for its node
+    is_hook: bool
+    run: Callable[[], None]
 
 
 class Node:
@@ -140,7 +148,8 @@ def _applied(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs,
         else:
             outputs[at] = new
         outputs[at]._node = weakref.proxy(ctx)
-    tracer.rules.append(functools.partial(_function_rule, tracer, rule, ctx, likes, places, len(outputs)))
+    run = functools.partial(_function_rule, tracer, rule, ctx, likes, places, len(outputs))
+    tracer.rules.append(Rule(len(tracer.log.steps) - 1, False, run))
     return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
 
 
@@ -186,14 +195,13 @@ def _function_rule(
 def register_hook(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
     tensor, hook = *args, *kwargs.values()
     if type(tensor) is not StandIn:
-        with untraced():
-            return function(tensor, hook)
+        return register_on_a_leaf(tracer, function, args, kwargs)
     if not tensor.requires_grad:
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
     if not tracer.log.world.has_backward:
         raise _no_hooks()
     rule, like, hooks = str(len(tracer.rules)), tensor._metadata, OrderedDict[int, Any]()
-    tracer.note(Mark.HOOK, [rule, tensor], results=(Result(like, 0, is_operand=True),))
+    tracer.note(Mark.HOOK, [rule, tensor], results=(Result(like, 0, is_operand=True),), has_effect=True)
 
     def run() -> None:
         (gradient,) = _begin(tracer, rule, [like])
@@ -201,32 +209,43 @@ def register_hook(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kw
             gradient = gradient if (changed := each(gradient)) is None else changed
         _end(tracer, [gradient])
 
-    tracer.rules.append(run)
+    tracer.rules.append(Rule(tracer.log.last_change(tensor._ref), True, run))
     return _registered(hook, hooks)
+
+
+def register_on_a_leaf(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
+    """A hook on a weight or an input, which autograd runs by itself."""
+    with untraced():
+        tracer.log.handles.append(function(*args, **kwargs))
+    return tracer.log.handles[-1]
 
 
 def retain_grad(tracer: Tracer, function: Any, args: Sequence[Any], _kwargs: Kwargs) -> None:
     if type(args[0]) is not StandIn:
         return function(*args)  # type: ignore[no-any-return]
-    owner = weakref.ref(args[0])
-
-    def keep(gradient: Tensor) -> None:
-        if (tensor := owner()) is not None:
-            tensor._gradient = gradient
-
-    register_hook(tracer, None, [args[0], keep], {})
+    if not args[0].requires_grad:
+        raise RuntimeError("can't retain_grad on Tensor that has requires_grad=False")
+    tracer.retaining.append(weakref.ref(args[0]))
     return None
 
 
+def _keep_gradient(owner: "weakref.ref[StandIn]", gradient: Tensor) -> None:
+    if (tensor := owner()) is not None:
+        tensor._gradient = gradient
+
+
 def run_rules(tracer: Tracer) -> None:
+    # A retained gradient is that of the tensor's last version, after all its hooks.
+    for owner in tracer.retaining:
+        if (tensor := owner()) is not None and tensor.requires_grad:
+            register_hook(tracer, None, [tensor, functools.partial(_keep_gradient, owner)], {})
     tracer.in_backward = True
     with torch.no_grad(), _torch.autocast_off():
-        done: set[int] = set()
-        # A rule that runs part of the model again may add more.
-        while pending := [number for number in range(len(tracer.rules)) if number not in done]:
-            done.update(pending)
-            for number in reversed(pending):
-                tracer.rules[number]()
+        done = 0
+        while pending := tracer.rules[done:]:  # a rule that runs part of the model again may add more
+            done += len(pending)
+            for rule in sorted(pending, key=lambda rule: (-rule.node, not rule.is_hook)):
+                rule.run()
     tracer.rules.clear()
 
 

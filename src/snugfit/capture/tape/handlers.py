@@ -39,17 +39,20 @@ def resolve(with_backward: bool, call: Call, inference: Inference) -> Signature 
     except _torch.UnsupportedOperatorException:
         return values.computed
     except (RuntimeError, ValueError) as error:
+        if "Cannot view" in str(error):  # fake tensors raise a ValueError, and real ones a RuntimeError
+            raise _marked(RuntimeError(*error.args)) from None
         if isinstance(error, RuntimeError):
-            setattr(error, FAILED_WITHOUT_VALUES, True)
-        elif "Cannot view" in str(error):  # a RuntimeError on real tensors
-            failure = RuntimeError(*error.args)
-            setattr(failure, FAILED_WITHOUT_VALUES, True)
-            raise failure from None
+            _marked(error)
         raise
     is_op = isinstance(call.function, _torch.OpOverload | _torch.OpOverloadPacket)
     if with_backward and is_op and signature.has_python_backward:
         return backward.through_the_dispatcher
     return values.directly if signature.is_question and not call.operands else signature
+
+
+def _marked(error: RuntimeError) -> RuntimeError:
+    setattr(error, FAILED_WITHOUT_VALUES, True)
+    return error
 
 
 def _as_it_is(_tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
@@ -62,7 +65,7 @@ def _of_the_object(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: K
 
 
 def _memory(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
-    if type(args[0]) is not StandIn and tracer.reals.get(id(args[0]), (None,))[0] not in tracer.log.written:
+    if values.is_up_to_date(tracer, args[0]):
         return values.directly(tracer, function, args, kwargs)
     raise CaptureError(
         f"{user_line()}: {foreign_kernel()} reads a tensor's memory directly, where capture cannot follow. "
@@ -72,10 +75,12 @@ def _memory(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) 
 
 def _requires_grad(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
     """A weight may be frozen for a part of forward, as a discriminator is."""
-    tensor, wanted, *_ = *args, *kwargs.values(), True
+    tensor, wanted = args[0], next(iter([*args[1:], *kwargs.values()]), True)
     ref, like = tracer.look_up(tensor)
     if type(tensor) is not StandIn:
         function(*args, **kwargs)
+    elif wanted and not like.requires_grad:
+        tensor._was_made_a_leaf = True
     if wanted != like.requires_grad:
         result = Result(like.needing_grad(wanted), 0, is_operand=True)
         tracer.note(Tensor.requires_grad_, [tensor, bool(wanted)], results=(result,), has_effect=ref < 0)
@@ -96,7 +101,12 @@ def _grad_fn(_tracer: Tracer, function: Any, args: Sequence[Any], _kwargs: Kwarg
     (tensor,) = args
     if type(tensor) is not StandIn:
         return function(tensor)
-    return (tensor._node or backward.Node()) if tensor.requires_grad else None
+    return None if tensor.is_a_leaf else tensor._node or backward.Node()
+
+
+def _is_leaf(_tracer: Tracer, function: Any, args: Sequence[Any], _kwargs: Kwargs) -> Any:
+    (tensor,) = args
+    return tensor.is_a_leaf if type(tensor) is StandIn else function(tensor)
 
 
 def _set_grad(_tracer: Tracer, function: Any, args: Sequence[Any], _kwargs: Kwargs) -> None:
@@ -124,22 +134,24 @@ def _getters(names: str) -> list[Any]:
 
 _GROUPS: list[tuple[Handler, list[Any]]] = [
     (_as_it_is, [*_getters("shape dtype device ndim requires_grad is_cuda is_cpu"), SET_GRAD_ENABLED]),
-    (_of_the_object, _methods("size dim numel __len__") + _getters("is_leaf _version _base retains_grad")),
+    (_of_the_object, _methods("size dim numel __len__") + _getters("_version _base retains_grad")),
     (_memory, _methods("data_ptr untyped_storage storage __dlpack__ __reduce_ex__")),
     (_requires_grad, [Tensor.requires_grad_, Tensor.requires_grad.__set__]),  # type: ignore[attr-defined]
     (_assign_data, [Tensor.data.__set__]),  # type: ignore[attr-defined]
     (_grad_fn, _getters("grad_fn")),
+    (_is_leaf, _getters("is_leaf")),
     (_set_grad, [Tensor.grad.__set__]),  # type: ignore[union-attr]
     (_deep_copy, [Tensor.__deepcopy__]),
     (values.read, _methods("tolist __int__ __float__ __complex__ __index__ __contains__")),
     (values.read, [*_methods("equal allclose is_nonzero"), torch.equal, torch.allclose, torch.is_nonzero]),
     (values.as_an_array, _methods("numpy __array__")),
     (values.shown, _methods("__repr__ __format__")),
-    (values.directly, _methods("register_post_accumulate_grad_hook is_pinned")),
+    (values.directly, [Tensor.is_pinned]),
     (values.from_the_host, [torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor]),
     (assertions.truth, _methods("__bool__ item")),
     (assertions.asserted, [ASSERT, ASSERT_ASYNC]),
     (backward.register_hook, [Tensor.register_hook]),
+    (backward.register_on_a_leaf, [Tensor.register_post_accumulate_grad_hook]),
     (backward.retain_grad, [Tensor.retain_grad]),
     (backward.grad, [torch.autograd.grad]),
     (backward.accumulate, [torch.autograd.backward, Tensor.backward]),

@@ -54,6 +54,7 @@ class StandIn(_torch.FakeTensor):
     _metadata: Metadata
     _node: Any = None  # of the custom autograd function that gave it
     _gradient: Tensor | None = None
+    _was_made_a_leaf = False  # by `requires_grad_`
 
     __torch_function__ = no_torch_function  # type: ignore[assignment]
 
@@ -67,6 +68,10 @@ class StandIn(_torch.FakeTensor):
     device = property(lambda self: self._metadata.device)  # type: ignore[assignment]
     requires_grad = property(lambda self: self._metadata.requires_grad, Tensor.requires_grad_)  # type: ignore
     tolist = Tensor.tolist
+
+    @property
+    def is_a_leaf(self) -> bool:
+        return self._was_made_a_leaf or not self._metadata.requires_grad
 
     def dim(self) -> int:
         return len(self._metadata.shape)
@@ -105,7 +110,7 @@ def settle(stand_in: Tensor, value: Tensor) -> None:
     swap_contents(stand_in, value)
     stand_in.__class__, value.__class__ = Tensor, Unfinished
     attributes = vars(stand_in)
-    for name in ("_ref", "_metadata", "_node", "_value"):
+    for name in ("_ref", "_metadata", "_node", "_was_made_a_leaf", "_value"):
         attributes.pop(name, None)
     if (gradient := attributes.pop("_gradient", None)) is not None and type(gradient) is Tensor:
         stand_in.grad = gradient

@@ -24,6 +24,8 @@ from snugfit.capture.tape.tracer import Knowledge, Tracer
 from snugfit.errors import CaptureError, PlanError
 from snugfit.graph.nodes import Slot
 
+_COPYING_IF_NEED_BE = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
+
 
 class Memory:
     """What the takes of one model learn from each other."""
@@ -75,10 +77,11 @@ class Take:
             try:
                 result = python()
                 if self.log.written:
+                    self._refuse_doubtful_writes()
                     result = self._with_history(result)
                 tracer.arrays.finish()
                 forward_refs = len(tracer.stand_ins)
-                if tracer.rules:
+                if tracer.rules or tracer.retaining:
                     backward.run_rules(tracer)
             finally:
                 remove_modes(tracer)
@@ -133,7 +136,7 @@ class Take:
             id(each._gradient): weakref.ref(each) for each in self.outputs if each._gradient is not None
         }
         for stand_in, value in zip(self.outputs, values, strict=False):
-            settle(stand_in, value)
+            settle(stand_in, self._as_a_view(stand_in, value) if self.log.written else value)
         self._settle_inputs()
         if not late:
             return None
@@ -151,6 +154,16 @@ class Take:
             leave_unfinished(stand_in, functools.partial(_without_a_plan, self.log, ref))
         self._tracer.stand_ins.clear()
 
+    def _as_a_view(self, stand_in: StandIn, value: Tensor) -> Tensor:
+        """For a view of a source that it changes, a plan gives a copy, which would miss the changes to come."""
+        log, base, like = self.log, self.log.base(stand_in._ref), stand_in._metadata
+        if base >= 0 or base not in log.written or value.requires_grad or not log.world.is_alone:
+            return value
+        own, source = log.tensors[~base], log.sources[~base]
+        if source.is_copied or own.dtype != like.dtype:
+            return value
+        return own.detach().as_strided(like.shape, like.stride, own.storage_offset() + like.offset)
+
     def _settle_inputs(self) -> None:
         for reference in self._inputs:
             if type(stand_in := reference()) is StandIn:
@@ -167,6 +180,17 @@ class Take:
             gc.collect(generation)
         usual.add(len(kept := self._tracer.alive()))
         return kept
+
+    def _refuse_doubtful_writes(self) -> None:
+        """The model sees an input with gaps as dense, so that `contiguous` gives that input, and in eager a copy."""
+        log = self.log
+        copied = {ref for ref in log.written if ref < 0 and log.sources[~ref].is_copied}
+        for (signature, _, results), origin in zip(log.steps, log.origins, strict=True) if copied else ():
+            if signature.call.name in _COPYING_IF_NEED_BE and (base := log.base(results[0])) in copied:
+                raise CaptureError(
+                    f"{origin.source}: {log.sources[~base].slot.name} is not contiguous and is changed in place, and a "
+                    "compiled step cannot tell whether this line copies it. Pass a contiguous one, or clone it here"
+                )
 
     def _with_history(self, result: Any) -> Any:
         """A real tensor that was changed in place gains no autograd history, so a stand-in is returned for it."""

@@ -15,6 +15,7 @@ from snugfit import _torch
 from snugfit._torch.lazy import default_device_for
 from snugfit._torch.tape import (
     attention_backends,
+    copy_layout,
     dispatch_mode_depth,
     function_mode_depth,
     function_modes_disabled,
@@ -92,7 +93,8 @@ class Tracer(TorchFunctionMode):
         self.stand_ins: list[weakref.ref[StandIn]] = []  # by their refs
         self.reals: dict[int, tuple[int, Metadata]] = {}  # a source's ref and present metadata, by its id
         self.assertions: list[Any] = []  # those that are put off
-        self.rules: list[Callable[[], None]] = []  # each runs some Python that belongs to backward
+        self.rules: list[Any] = []  # each runs some Python that belongs to backward
+        self.retaining: list[weakref.ref[StandIn]] = []  # those that want a `.grad`
         self.in_backward = self.has_accumulated = False
         self.arrays, self.beneath = SharedArrays(log), _Beneath(self)
         self._dispatch_depth = dispatch_mode_depth() + 1
@@ -201,16 +203,25 @@ class Tracer(TorchFunctionMode):
             return tensor
         if type(tensor) is StandIn:
             tensor._metadata = after
+            if (after.shape, after.stride) != (before.shape, before.stride):
+                copy_layout(tensor, self.stand_in_for(ref, after))
         elif after.shape == before.shape:
             self.reals[id(tensor)] = ref, after
         else:
             raise CaptureError(f"{user_line()}: a compiled step cannot reshape a weight, buffer or input in place")
         base = self.log.base(ref)
-        if after.requires_grad and base != ref and base in self.log.written:
-            for other in self.alive():
-                if self.log.base(other._ref) == base and other.dtype == after.dtype:
-                    other._metadata = other._metadata.needing_grad(True)
+        if after.requires_grad and base in self.log.written and base in self.log.bases.values():
+            self._give_history(self.log.views_sharing_history(ref), after.dtype)
         return tensor
+
+    def _give_history(self, refs: Iterable[int], dtype: torch.dtype) -> None:
+        """Writing a tensor that needs a gradient into one view makes all the others need one."""
+        for ref in refs:
+            if ref < 0:
+                if real := self.reals.get(key := id(self.log.tensors[~ref])):
+                    self.reals[key] = ref, real[1].needing_grad(True)
+            elif (view := self.stand_ins[ref]()) is not None and view.dtype == dtype:
+                view._metadata = view._metadata.needing_grad(True)
 
     def _tokens(self, values: Iterable[Any], refs: list[int], operands: list[Tensor]) -> Tokens:
         tokens: list[Hashable] = []

@@ -1,5 +1,7 @@
 """The calls that need the values in a tensor. Those that depend on no weight are worked out on the spot."""
 
+import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,12 +18,12 @@ from snugfit.errors import CaptureError
 
 Kwargs = Mapping[str, Any]
 
+_OVERWRITING = ("normal_", "uniform_", "bernoulli_", "exponential_", "random_")  # the old values do not matter
+
 
 def read(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
     """Make the call on real tensors."""
-    tensors: list[Tensor] = []
-    map_tensors((args, kwargs), tensors.append)
-    refs = [tracer.look_up(tensor)[0] for tensor in tensors]
+    refs = [tracer.look_up(tensor)[0] for tensor in _tensors((args, kwargs))]
     with untraced():
         try:
             values = iter(tracer.log.values(refs))
@@ -39,11 +41,17 @@ def as_an_array(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwar
 def shown(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
     """Printing a tensor works even if it has no values yet, unless a format asks for a number."""
     tensor, *options = args
-    if type(tensor) is not StandIn and tracer.reals.get(id(tensor), (None,))[0] not in tracer.log.written:
+    if is_up_to_date(tracer, tensor):
         return directly(tracer, function, args, kwargs)
     if tracer.log.needs_weights(tracer.look_up(tensor)[0]) and not any(options):
         return f"tensor(<not computed yet>, size={tuple(tensor.shape)}, dtype={tensor.dtype})"
     return read(tracer, function, args, kwargs)
+
+
+def is_up_to_date(tracer: Tracer, tensor: Tensor) -> bool:
+    """Whether it is a real tensor, and no step so far is to change it."""
+    source = tracer.reals.get(id(tensor))
+    return type(tensor) is not StandIn and (source is None or source[0] not in tracer.log.written)
 
 
 def directly(_tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
@@ -67,26 +75,23 @@ def from_the_host(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kw
 
 def computed(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
     """Make the call now, and give its results to the plan as constants."""
-    name = function.__name__.partition(".")[0]
+    name, options = _name(function), dict(kwargs)
+    if (out := options.pop("out", None)) is not None:
+        return _copied_into(tracer, out, computed(tracer, function, args, options))
     if name.endswith("_") and not name.endswith("__"):
-        changed = read(tracer, lambda first, *rest, **options: function(first.clone(), *rest, **options), args, kwargs)
-        return tracer.call(Tensor.copy_, [args[0], changed])
-    given: list[Tensor] = []
-    map_tensors((args, kwargs), given.append)
-    is_differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
-    if name.endswith("_like"):  # which needs no values
-        with untraced():
-            args, is_differentiable = [tracer.look_up(args[0])[1].empty(), *args[1:]], False
-            return_value = function(*args, **kwargs)
-    else:
-        return_value = read(tracer, function, args, kwargs)
+        target, *rest = args or [options.pop("tensor")]  # as `nn.init` passes it
+        old = _uninitialized(tracer, target) if name in _OVERWRITING else read(tracer, Tensor.clone, [target], {})
+        return _copied_into(tracer, target, read(tracer, functools.partial(function, old), rest, options))
+    if name.endswith("_like"):
+        function, args = functools.partial(function, _uninitialized(tracer, args[0])), args[1:]
+    is_differentiable = torch.is_grad_enabled() and any(each.requires_grad for each in _tensors((args, options)))
 
     def constant(result: Tensor) -> Any:
         if is_differentiable and result.is_floating_point():
             raise _refusal(function)
         return tracer.call(Tensor.clone, [result])
 
-    return map_tensors(return_value, constant)
+    return map_tensors(read(tracer, function, args, options), constant)
 
 
 def with_numbers(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
@@ -108,18 +113,20 @@ def with_numbers(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwa
 
 def with_counts(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
     """For a result whose size depends on values. Where it can, the op stays in the plan, and is told that size."""
-    name, first = function.__name__.partition(".")[0], args[0] if args else None
+    if not args or "out" in kwargs:
+        return computed(tracer, function, args, kwargs)
+    name, first = _name(function), args[0]
     if name in ("__getitem__", "index"):
         index = args[1] if isinstance(args[1], tuple) or name == "index" else [args[1]]
-        parts = [part for each in index for part in (_positions(tracer, each) if _is_mask(each) else [each])]
-        if len(parts) > len(index) or any(map(_is_mask, index)):
-            return tracer.call(function, [first, tuple(parts)])
+        if any(map(_is_mask, index)):
+            parts = [_positions(tracer, each) if _is_mask(each) else [each] for each in index]
+            return tracer.call(function, [first, tuple(itertools.chain.from_iterable(parts))])
     elif name == "masked_select" and len(args) == 2:
         tensor, mask = tracer.call(torch.broadcast_tensors, args)
         return tracer.call(Tensor.__getitem__, [tensor, _positions(tracer, mask)])
-    elif name in ("nonzero", "argwhere", "where") and first is not None and first.ndim:
+    elif name in ("nonzero", "argwhere", "where") and first.ndim:
         return _positions(tracer, first) if name == "where" or kwargs.get("as_tuple") else _nonzero(tracer, first)
-    elif name == "repeat_interleave" and len(args) > 1 and first is not None and first.is_floating_point():
+    elif name == "repeat_interleave" and len(args) > 1 and first.is_floating_point():
         dim = args[2] if len(args) > 2 else kwargs.get("dim")
         count = first.numel() if dim is None else first.shape[dim]
         size = read(tracer, lambda repeats: int(repeats.expand(count).sum()), args[1:2], {})
@@ -146,12 +153,36 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
         return change(value)
     if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
         items = [map_tensors(item, change) for item in value]
-        return (
-            type(value)(*items) if hasattr(value, "_fields") and not hasattr(value, "n_fields") else type(value)(items)
-        )
+        is_named_tuple = hasattr(value, "_make")
+        return type(value)(*items) if is_named_tuple else type(value)(items)
     if isinstance(value, slice):
         return slice(*map_tensors((value.start, value.stop, value.step), change))
     return {key: map_tensors(item, change) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(value, found.append)
+    return found
+
+
+def _name(function: Any) -> str:
+    """Without an ATen op's overload."""
+    return str(function.__name__).partition(".")[0]
+
+
+def _uninitialized(tracer: Tracer, like: Tensor) -> Tensor:
+    metadata = tracer.look_up(like)[1]
+    with untraced():
+        return metadata.empty()
+
+
+def _copied_into(tracer: Tracer, target: Tensor, value: Tensor) -> Any:
+    if target.shape != value.shape:
+        raise CaptureError(f"{user_line()}: a compiled step cannot resize this call's `out`. Use its result instead")
+    is_leaf = target.is_a_leaf if type(target) is StandIn else target.is_leaf
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not is_leaf):  # `nn.init` may fill a weight
+        return tracer.call(Tensor.copy_, [target, value])
 
 
 def _is_mask(index: Any) -> bool:
