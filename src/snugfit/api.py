@@ -73,7 +73,7 @@ def compile(
         model, call = original(model), options.example_call(args, kwargs)
         given = options.Given(memory, forward, optimizer, backend, batch_dims, pin, plan, batch)
         chosen = options.resolve(model, call, peers, given)
-    dispatcher = Dispatcher(model, forward or _plain_forward, ranks, chosen.batch_dims, Pipeline(chosen, peers).program)
+    dispatcher = Dispatcher(model, forward or _plain_forward, ranks, chosen.batch_dims, Pipeline(chosen, peers))
     dispatcher.prepare(call)
     return CompiledModule(dispatcher)
 

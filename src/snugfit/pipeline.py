@@ -13,12 +13,15 @@ import torch
 
 from snugfit import lazy, options, progress
 from snugfit.capture.decompositions import decompositions
+from snugfit.capture.formulas import Formulas
 from snugfit.capture.ordering import order_by_first_use
 from snugfit.capture.pipeline import Capture, Request, capture
+from snugfit.capture.tape.tape import Tape
 from snugfit.cost.cluster import Cluster
 from snugfit.emit.program import Source, generate
 from snugfit.emit.workspace import Workspaces
 from snugfit.errors import BudgetError
+from snugfit.factors.division import Split
 from snugfit.prospecting import Prospector
 from snugfit.report import summary
 from snugfit.report.anatomy import Anatomy, peak_by_kind
@@ -34,7 +37,7 @@ from snugfit.search.keeping import Kept, keep_gathered
 from snugfit.search.record import Outdated, Record
 from snugfit.search.sharding.batch_positions import refuse_taking_the_batch_apart
 from snugfit.search.sharding.pins import WeightDims
-from snugfit.search.sharding.space import refuse_attention_over_the_batch
+from snugfit.search.sharding.space import Space, refuse_attention_over_the_batch
 from snugfit.units import format_bytes
 
 _Layout: TypeAlias = tuple[tuple[int, ...], Mapping[str, WeightDims]]  # a mesh's shape, and how the weights lie on it
@@ -94,13 +97,18 @@ class Pipeline:
             lavish_bytes=max(prospect.frontier.lavish_bytes, plan.peak_memory),
             axes=axes,
             shares=prospect.sharded.shares,
-            output_splits=proposal.problem.space.output_splits if proposal else (),
+            output_splits=_output_splits(request.tape, captured, proposal.problem.space) if proposal else (),
             resident=prospect.resident,
             input_orders=tuple(
                 (each.slot, each.order) for each in request.tape.sources if each.is_copied and each.order
             ),
             kept=kept.keys,
         )
+
+    def output_splits(self, request: Request) -> tuple[Formulas, tuple[Split | None, ...]]:
+        captured = self._capture(request)
+        space = Space(captured.step, request.batch_dims or (), 1, self.trained, {})
+        return captured.formulas, _output_splits(request.tape, captured, space)
 
     def _plan(self, request: Request, rows: int, held: _Layout | None) -> _Planned:
         given, ranks, device = self.given, self.ranks, self._device(request)
@@ -193,6 +201,11 @@ def _collecting_seldom() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*usual)
+
+
+def _output_splits(tape: Tape, captured: Capture, space: Space) -> tuple[Split | None, ...]:
+    late = {index: space.constant_splits[slot] for slot, index in captured.late_outputs.items()}
+    return *space.output_splits[: len(tape.outputs)], *map(late.get, range(len(tape.late_outputs)))
 
 
 def _refusal(smallest: Choice, given: options.Options) -> BudgetError:

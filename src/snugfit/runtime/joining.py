@@ -3,18 +3,18 @@
 For the latter, every rank takes the whole batch, and then its own rows of the outputs.
 """
 
+import contextlib
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from snugfit.capture.tape.take import Take
+from snugfit.capture.tape.log import Log
 from snugfit.capture.tape.tape import Source, Tape
 from snugfit.errors import RankMismatchError
-from snugfit.graph.sizes import evaluate
+from snugfit.graph.spec import dense
 from snugfit.runtime.guards import Guarded
 from snugfit.runtime.pieces import window
 from snugfit.runtime.ranks import Occasion, Ranks
@@ -43,7 +43,10 @@ class OnMesh:
                 shape = *tensor.shape[:dim], count, *tensor.shape[dim + 1 :]
                 pieces.append(ranks.broadcast(tensor.new_empty(shape, device=ranks.device), rank).to(tensor.device))
             pieces += [tensor] * (rank == ranks.rank)
-        return torch.cat(pieces, dim)
+        joined, rows = torch.cat(pieces, dim), source.metadata.shape[dim]
+        if joined.shape[dim] < rows:  # in an example, a rank without rows counts as having one
+            joined = joined.index_select(dim, torch.arange(rows, device=joined.device) % joined.shape[dim])
+        return dense(joined, source.order) if source.order else joined
 
     def agreed(self, drawn: Tensor) -> Tensor:
         self._meet((tuple(drawn.shape), drawn.dtype))
@@ -57,29 +60,46 @@ class OnMesh:
             )
 
 
-def share_the_batch(take: Take, world: OnMesh) -> None:
-    log = take.log
-    for at, source in enumerate(log.sources):
-        if source.batch_dim is not None:
-            log.tensors[at], log.sources[at] = world.whole(log.tensors[at], source), source._replace(batch_dim=None)
+@contextlib.contextmanager
+def sharing_the_batch(log: Log, world: OnMesh) -> Iterator[None]:
+    """Afterwards the inputs are this rank's again, for Python that has kept one."""
+    own = {at: log.tensors[at] for at, source in enumerate(log.sources) if source.batch_dim is not None}
+    sources = list(log.sources)
+    try:
+        for at, tensor in own.items():
+            log.tensors[at], log.sources[at] = world.whole(tensor, sources[at]), sources[at]._replace(batch_dim=None)
+        yield
+    finally:
+        for at, tensor in own.items():
+            log.tensors[at], log.sources[at] = tensor, sources[at]
 
 
-def cuts(take: Take, tape: Tape, programs: Iterable[Guarded], rows: int) -> list[Cut]:
-    """As a program for the same calls has them. Without one, the batch is in the first dim of its size."""
-    for guarded in programs:
-        if _calls(guarded.tape) == _calls(tape) and guarded.program.output_splits:
-            sizes = guarded.program.capture.formulas.values(tape.numbers)
-            return [split and (split.dim, evaluate(split.outer, sizes)) for split in guarded.program.output_splits]
-    return [(each.shape.index(rows), 1) if rows in each.shape else None for each in take.outputs]
+def cuts_of_one_row(tape: Tape, programs: Iterable[Guarded]) -> list[Cut]:
+    """A batch of one leaves no trace in a graph, so an output is cut as a program cuts the one from the same line.
+
+    Without such a program, the batch is in its first dim of size 1.
+    """
+    known = {
+        maker: split and (split.dim, 1)
+        for each in programs
+        if any(source.batch_dim is not None for source in each.tape.sources)
+        for (maker, _), split in zip(_outputs(each.tape), each.program.output_splits, strict=False)
+    }
+    return [known.get(maker, (shape.index(1), 1) if 1 in shape else None) for maker, shape in _outputs(tape)]
 
 
-def own_rows(outputs: Sequence[Tensor], where: Sequence[Cut], rows: Sequence[int], rank: int) -> list[Tensor]:
-    def own(output: Tensor, dim: int, outer: int) -> Tensor:
-        return window(output, dim, outer, sum(rows), sum(rows[:rank]), rows[rank]).flatten(dim, dim + 2)
+def own_rows(output: Tensor, cut: Cut, rows: Sequence[int], rank: int) -> Tensor:
+    if cut is None:
+        return output
+    dim, outer = cut
+    return window(output, dim, outer, sum(rows), sum(rows[:rank]), rows[rank]).flatten(dim, dim + 2)
 
-    return [own(output, *cut) if cut else output for output, cut in zip(outputs, where, strict=False)]
 
-
-def _calls(tape: Tape) -> list[Any]:
-    batch_dims = [source.batch_dim for source in tape.sources]
-    return [batch_dims, len(tape.outputs), *(step.signature.call.outline for step in tape.steps)]
+def _outputs(tape: Tape) -> list[tuple[Hashable, torch.Size]]:
+    """What made each, and its shape."""
+    made = {
+        ref: ((origin.module, origin.source, signature.call.function, at, len(like.shape)), like.shape)
+        for (signature, _, refs), origin in zip(tape.steps, tape.origins, strict=True)
+        for at, (ref, (like, _, _)) in enumerate(zip(refs, signature.results, strict=True))
+    }
+    return [made[ref] for ref in (*tape.outputs, *tape.late_outputs)]

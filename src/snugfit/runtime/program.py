@@ -40,7 +40,7 @@ class Program:
     lavish_bytes: int  # the peak of the fastest plan of all
     axes: Axes | None
     shares: tuple[Share, ...]
-    output_splits: tuple[Split | None, ...]  # where each output carries the batch
+    output_splits: tuple[Split | None, ...]  # where each output, and then each late one, carries the batch
     resident: Resident
     input_orders: tuple[tuple[Slot, tuple[int, ...]], ...]  # of the dims in memory, for inputs that may need a copy
     kept: frozenset[Key]  # the gathers whose results may stay for the next micro-batch

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit import _torch, lazy
+from snugfit.forwarder import Forwarder
 
 
 def retire(old: Tensor, new: nn.Parameter) -> None:
@@ -20,7 +21,7 @@ def retire(old: Tensor, new: nn.Parameter) -> None:
     vars(new).update(vars(old))
     _torch.move_hooks(old, new)
     old.grad, old.data = None, nothing
-    old.__class__ = _Forwarder
+    old.__class__ = Forwarder
     vars(old)["successor"] = new
 
 
@@ -34,7 +35,7 @@ def optimizer_states(parameters: tuple[Tensor, ...]) -> list[tuple[Tensor, dict[
 
 def replace_references(parameters: tuple[Tensor, ...]) -> None:
     """Put each successor in every list and dict that holds its parameter, whoever those belong to."""
-    retired = tuple(each for each in parameters if isinstance(each, _Forwarder))
+    retired = tuple(each for each in parameters if isinstance(each, Forwarder))
     successors = {id(old): vars(old)["successor"] for old in retired}
     for holder in gc.get_referrers(*retired) if retired else ():
         if isinstance(holder, list):
@@ -46,18 +47,3 @@ def replace_references(parameters: tuple[Tensor, ...]) -> None:
             for key, value in entries:
                 if id(key) in successors or id(value) in successors or key not in holder:
                     holder[successors.get(id(key), key)] = successors.get(id(value), value)
-
-
-class _Forwarder(nn.Parameter):
-    """What is left of a replaced parameter, for references that cannot be changed, such as those in a tuple."""
-
-    @classmethod
-    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = _torch.pytree.tree_map_only(cls, lambda old: vars(old)["successor"], (args, kwargs or {}))
-        # Torch passes `Tensor`'s own methods and setters, some of which the successor's class replaces.
-        name = getattr(function, "__name__", "")
-        if name in ("__get__", "__set__"):
-            return (getattr if name == "__get__" else setattr)(args[0], function.__self__.__name__, *args[1:])
-        if function is getattr(Tensor, name, None) and isinstance(args[0], Tensor):
-            function = getattr(type(args[0]), name)
-        return function(*args, **kwargs)

@@ -91,6 +91,8 @@ def _put_off(tracer: Tracer, tensor: Tensor, expected: bool, error: type[BaseExc
     ):
         return False
     holds = tracer.call(Tensor.ne if expected else Tensor.eq, [tensor, 0])
+    if holds.ndim:  # a dim could be taken for the batch, of which a rank may have nothing
+        holds = tracer.call(Tensor.all, [holds])
     tracer.assertions.append(Assertion(holds, error, message, user_lines()))
     return True
 

@@ -36,6 +36,7 @@ from snugfit.capture.tape.stand_in import Metadata, StandIn, Unfinished, metadat
 from snugfit.capture.tape.tape import Source, Step
 from snugfit.capture.tape.templates import InputShapes, Templates
 from snugfit.errors import CaptureError
+from snugfit.forwarder import Forwarder
 from snugfit.graph.nodes import Slot
 
 # Takes the tracer, and a call's function, `args` and `kwargs`.
@@ -269,6 +270,8 @@ class Tracer(TorchFunctionMode):
         if source is None:
             if slot := self._weights.get(id(tensor)):
                 self.locator.after(slot.name)
+            elif type(tensor) is Forwarder:
+                return self.look_up(vars(tensor)["successor"])
             elif type(tensor) is not Tensor or tensor.layout != torch.strided:
                 _check_constant(tensor)
             source = Source(slot or _CONSTANT, metadata_of(tensor))

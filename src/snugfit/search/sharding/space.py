@@ -40,6 +40,11 @@ class Space:
         self.ways[pause].append(_returning_rows(step.pause, self.ties, found))
         returned = self.ways[pause][-1].division.results
         self.output_splits = tuple(part if isinstance(part, Split) else None for part in returned)
+        self.constant_splits = {  # a gradient that Python keeps is handed over as that of a constant
+            slot: _batch_split(found.batch_splits[Port(self.ties.of[node], 0)], spec(node).shape)
+            for slot, node in step.placeholders.items()
+            if slot.kind == "constant"
+        }
         # These hold the rows that the caller gives and expects, on every axis.
         self.by_rows = {self.ties.of[node] for node in inputs} | {pause}
 
@@ -50,6 +55,11 @@ class Space:
             for node, each, ways in zip(self.ties.nodes, self.dividers, self.ways, strict=True)
             if each.rule
         ]
+
+
+def _batch_split(reached: Sequence[tuple[Split, Size]], shape: Sequence[Size]) -> Split | None:
+    splits = [split for split, _ in reached] or [Split(dim) for dim, size in enumerate(shape) if size == GLOBAL_BATCH]
+    return min(splits, key=lambda split: split.dim, default=None)
 
 
 def _returning_rows(pause: fx.Node, ties: Ties, found: Ways) -> Way:
