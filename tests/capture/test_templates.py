@@ -37,7 +37,8 @@ def foreseen(monkeypatch):
     yield signatures
     for signature in signatures:
         expected = infer(Inference(), signature.call)
-        assert vars(signature) | {"pack": None} == vars(expected) | {"pack": None}
+        for name in ("results", "reads", "writes", "draws", "has_effect"):
+            assert getattr(signature, name) == getattr(expected, name), signature.call
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])

@@ -14,6 +14,8 @@ from snugfit.capture.tape.stand_in import Metadata
 from snugfit.capture.tape.templates import SymbolicMetadata, Template, Templates, Values
 from snugfit.graph.sizes import Size, Sizes
 
+_SIZED = ("results", "writes", "draws")  # the fields of a signature that a template fills in
+
 
 def templates_of(
     reading: Reading,
@@ -78,4 +80,4 @@ def _form(draws: Any) -> Any:
 
 def _gives_its_example(template: Template, example: Values) -> bool:
     found = template.signature(template.example.call, example)
-    return found is not None and vars(found) == vars(template.example)
+    return found is not None and all(getattr(found, name) == getattr(template.example, name) for name in _SIZED)

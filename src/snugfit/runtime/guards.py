@@ -2,7 +2,7 @@
 
 import zlib
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from snugfit import _torch
 from snugfit._torch.flags import kernel_flags
+from snugfit.capture.tape.log import Log
 from snugfit.capture.tape.take import Take
-from snugfit.capture.tape.tape import Tape
+from snugfit.capture.tape.tape import Tape, numbers_of
 from snugfit.graph.nodes import Slot
 from snugfit.runtime.program import Binding, Program
 
@@ -49,15 +50,39 @@ class Match(NamedTuple):
         return {slot: sources[place] for slot, place in self.places.items()} | self.constants
 
 
+class _Candidate(NamedTuple):
+    """A program that serves the takes of some outline, if it holds for their numbers."""
+
+    program: Program
+    bit: int
+    steps: list[int]  # the places of the tape's steps in a take's log
+    sources: list[int]  # and of its sources
+    moved: list[tuple[Slot, Slot]]  # each slot that another weight fills, with that weight's own
+
+    def match(self, log: Log, rows: tuple[int, ...]) -> Match | None:
+        numbers = numbers_of([log.sources[at] for at in self.sources], [log.steps[at] for at in self.steps])
+        capture, binding = self.program.capture, self.program.bind(numbers, rows)
+        if binding is None:
+            return None
+        places = dict(zip(capture.sources, self.sources, strict=True))
+        constants = {**capture.constants, **{each.slot: each.tensor(numbers) for each in capture.formulas.inputs}}
+        floats = [value for value in binding.sizes.values() if isinstance(value, float)]
+        digest = zlib.crc32(repr((capture.formulas.values(numbers), floats, self.moved)).encode())
+        return Match(self.program, self.bit, binding, places, constants, bool(self.moved), digest)
+
+
 class Programs:
+    """It remembers the matches for each take, and the candidates for takes that differ only in sizes and numbers."""
+
     def __init__(self) -> None:
         self.guarded = deque[Guarded](maxlen=MOST_PROGRAMS)
         self._matches: dict[Hashable, list[Match]] = {}
+        self._candidates: dict[Hashable, list[_Candidate]] = {}
         self._steps_remembered = 0
 
     def add(self, guarded: Guarded) -> None:
         self.guarded.append(guarded)
-        self._matches.clear()
+        self._forget()
 
     def like(self, tape: Tape) -> list[Guarded]:
         """Those whose tapes differ from this one in numbers at most."""
@@ -66,39 +91,30 @@ class Programs:
     def matches(self, take: Take, rows: tuple[int, ...]) -> list[Match]:
         """`rows` has each rank's."""
         tensors, flags = take.log.tensors, kernel_flags()
-        layouts = tuple(map(_torch.shard_layout, tensors)) if rows else ()
-        key = take.key(), rows, flags, tuple(map(type, tensors)), layouts
+        kinds = tuple(map(type, tensors)), tuple(map(_torch.shard_layout, tensors)) if rows else ()
+        key = take.key(), rows, flags, kinds
         found = self._matches.get(key)
         if found is None:
             self._steps_remembered += len(take.log.steps)
             if self._steps_remembered > _MOST_STEPS_REMEMBERED:
-                self._matches, self._steps_remembered = {}, 0
-            found = self._matches[key] = self._match(take, rows, flags)
+                self._forget()
+            candidates = self._candidates.get(outline := (take.outline(), flags, kinds))
+            if candidates is None:
+                candidates = self._candidates[outline] = list(self._candidates_for(take, flags))
+            found = self._matches[key] = [match for each in candidates if (match := each.match(take.log, rows))]
         return found
 
-    def _match(self, take: Take, rows: tuple[int, ...], flags: Hashable) -> list[Match]:
-        tape, places = take.tape()
-        weights, found = _weight_kinds(tape, [take.log.tensors[place] for place in places]), []
+    def _forget(self) -> None:
+        self._matches, self._candidates, self._steps_remembered = {}, {}, 0
+
+    def _candidates_for(self, take: Take, flags: Hashable) -> Iterator[_Candidate]:
+        (tape, places), steps = take.tape(), take.needed_steps()
+        weights = _weight_kinds(tape, [take.log.tensors[place] for place in places])
         for guarded in self.like(tape):
-            program, capture = guarded.program, guarded.program.capture
-            binding = (guarded.weights, guarded.flags) == (weights, flags) and program.bind(tape.numbers, rows)
-            if binding:
-                pairs = zip(capture.sources, tape.sources, strict=True)
+            if (guarded.weights, guarded.flags) == (weights, flags):
+                pairs = zip(guarded.program.capture.sources, tape.sources, strict=True)
                 moved = sorted((slot, own.slot) for slot, own in pairs if slot.kind in _WEIGHTS and slot != own.slot)
-                numbers = {each.slot: each.tensor(tape.numbers) for each in capture.formulas.inputs}
-                floats = [value for value in binding.sizes.values() if isinstance(value, float)]
-                found.append(
-                    Match(
-                        program,
-                        1 << self.guarded.index(guarded),
-                        binding,
-                        dict(zip(capture.sources, places, strict=True)),
-                        {**capture.constants, **numbers},
-                        bool(moved),
-                        zlib.crc32(repr((capture.formulas.values(tape.numbers), floats, moved)).encode()),
-                    )
-                )
-        return found
+                yield _Candidate(guarded.program, 1 << self.guarded.index(guarded), steps, places, moved)
 
 
 _WEIGHTS = ("parameter", "buffer")

@@ -6,7 +6,7 @@ a type, since `1`, `1.0` and `True` are equal and mean different things:
     x[:, 1] * 0.5    ->    (Metadata, (tuple, (slice, None, None, None), 1)),    (Metadata, (float, "0x1.0p-1"))
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeAlias
 
 import torch
@@ -22,24 +22,26 @@ PLAIN = frozenset({int, str, type(None), type(...), torch.dtype, torch.device, t
 def filled(tokens: Iterable[Any], tensor: Callable[[Metadata], Any], number: Callable[[Number], Any]) -> list[Any]:
     """The arguments, with what the two functions give for each tensor and each number in turn."""
 
-    def value(token: Any) -> Any:
+    values = []
+    for token in tokens:
         if type(token) is not tuple:
-            return tensor(token) if type(token) is Metadata else number(token) if type(token) is int else token
-        kind, *items = token
-        if kind is float:
-            return number(float.fromhex(items[0]))
-        if kind is object:
-            return items[1]
-        return slice(*map(value, items)) if kind is slice else kind(map(value, items))
+            value = tensor(token) if type(token) is Metadata else number(token) if type(token) is int else token
+        elif token[0] is float:
+            value = number(float.fromhex(token[1]))
+        elif token[0] is object:
+            value = token[2]
+        else:
+            items = filled(token[1:], tensor, number)
+            value = slice(*items) if token[0] is slice else token[0](items)
+        values.append(value)
+    return values
 
-    return list(map(value, tokens))
 
-
-def leaves(tokens: Iterable[Any]) -> Iterator[Metadata | Number]:
-    """The tensors and the numbers, in order."""
-    found: list[Any] = []
-    filled(tokens, found.append, found.append)
-    return iter(found)
+def leaves(tokens: Iterable[Any]) -> tuple[tuple[Metadata, ...], tuple[Number, ...]]:
+    """The tensors and the numbers, each in order."""
+    tensors, numbers = list[Metadata](), list[Number]()
+    filled(tokens, tensors.append, numbers.append)
+    return tuple(tensors), tuple(numbers)
 
 
 def outlined(token: Any) -> Any:

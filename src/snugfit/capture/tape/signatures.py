@@ -40,12 +40,16 @@ class Call:
         return str(getattr(self.function, "__name__", "")).partition(".")[0].strip("_")
 
     @functools.cached_property
-    def operands(self) -> tuple[Metadata, ...]:
-        return tuple(leaf for leaf in arguments.leaves(self.tokens) if isinstance(leaf, Metadata))
+    def _leaves(self) -> tuple[tuple[Metadata, ...], tuple[Number, ...]]:
+        return arguments.leaves(self.tokens)
 
-    @functools.cached_property
+    @property
+    def operands(self) -> tuple[Metadata, ...]:
+        return self._leaves[0]
+
+    @property
     def numbers(self) -> tuple[Number, ...]:
-        return tuple(leaf for leaf in arguments.leaves(self.tokens) if not isinstance(leaf, Metadata))
+        return self._leaves[1]
 
     @functools.cached_property
     def outline(self) -> Hashable:
@@ -110,6 +114,17 @@ class Signature:
     @property
     def is_question(self) -> bool:
         return not (self.results or self.writes or self.has_effect)
+
+    @functools.cached_property
+    def outline(self) -> Hashable:
+        """Equal only for calls that differ in sizes and numbers at most, and that a tape needs for the same reasons."""
+        return _short_name((self.call.outline, self.has_effect, *[at for at, _ in self.writes]))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _short_name(_outline: Hashable) -> object:
+    """It is hashed and compared by identity, which is far faster."""
+    return object()
 
 
 class Inference:

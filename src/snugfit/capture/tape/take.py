@@ -103,15 +103,27 @@ class Take:
 
     def key(self) -> Hashable:
         """Equal for two takes only if their tapes are, and far cheaper to make."""
-        kept = [stand_in._ref for stand_in in (*self.outputs, *self.late_outputs)]
-        return tuple(self.log.steps), tuple(self.log.sources), tuple(kept), self._grad_enabled
+        # Keys are kept, and in columns they leave the garbage collector few objects to follow.
+        steps, sources = (tuple(zip(*rows, strict=True)) for rows in (self.log.steps, self.log.sources))
+        return steps, sources, self._kept_refs(), self._grad_enabled
+
+    def outline(self) -> Hashable:
+        """Equal for two takes only if their tapes' outlines are, and those keep the same steps and sources."""
+        log = self.log
+        steps = tuple([(step.signature.outline, step.operands, step.results) for step in log.steps])
+        sources = tuple([(source.slot, source.outline) for source in log.sources])
+        return steps, sources, self._kept_refs(), self._grad_enabled, frozenset(self._forced), tuple(log.bases.items())
+
+    def needed_steps(self, outputs: Sequence[int] | None = None) -> list[int]:
+        """The places in the log of the tape's steps."""
+        own, late = self._kept_refs()
+        return needed_steps(
+            self.log.steps, [*(own if outputs is None else outputs), *late], self._forced, self.log.bases
+        )
 
     def tape(self, outputs: Sequence[int] | None = None) -> tuple[Tape, list[int]]:
         """The tape, and the place in the log of each of its sources. `outputs` are refs, in place of what was kept."""
-        log = self.log
-        outputs = [each._ref for each in self.outputs] if outputs is None else outputs
-        late = [each._ref for each in self.late_outputs]
-        indices = needed_steps(log.steps, [*outputs, *late], self._forced, log.bases)
+        log, (own, late), indices = self.log, self._kept_refs(), self.needed_steps(outputs)
         refs, places = dict[int, int](), list[int]()
 
         def renumbered(old: Iterable[int]) -> tuple[int, ...]:
@@ -124,7 +136,7 @@ class Take:
         renumbered([~at for at, source in enumerate(log.sources) if source.batch_dim is not None])
         steps = [log.steps[index] for index in indices]
         steps = [Step(signature, renumbered(operands), renumbered(results)) for signature, operands, results in steps]
-        kept = renumbered(outputs), renumbered(late)
+        kept = renumbered(own if outputs is None else outputs), renumbered(late)
         origins = tuple([log.origins[index] for index in indices])
         sources = tuple([log.sources[at] for at in places])
         return Tape(sources, tuple(steps), origins, *kept, self._grad_enabled), places
@@ -163,6 +175,9 @@ class Take:
         if source.is_copied or own.dtype != like.dtype:
             return value
         return own.detach().as_strided(like.shape, like.stride, own.storage_offset() + like.offset)
+
+    def _kept_refs(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return tuple([each._ref for each in self.outputs]), tuple([each._ref for each in self.late_outputs])
 
     def _settle_inputs(self) -> None:
         for reference in self._inputs:

@@ -86,7 +86,7 @@ class Tape:
     @functools.cached_property
     def numbers(self) -> tuple[Number, ...]:
         """The sizes of the sources, and then the numbers in the calls' arguments. A site is a place among these."""
-        return tuple(itertools.chain.from_iterable(self._groups))
+        return numbers_of(self.sources, self.steps)
 
     def sites_of_source(self, index: int) -> range:
         return range(self._starts[index], self._starts[index + 1])
@@ -94,14 +94,18 @@ class Tape:
     def sites_of_step(self, index: int) -> range:
         return self.sites_of_source(len(self.sources) + index)
 
-    @property
-    def _groups(self) -> list[Sequence[Number]]:
-        shapes: list[Sequence[Number]] = [source.metadata.shape for source in self.sources]
-        return shapes + [step.signature.call.numbers for step in self.steps]
-
     @functools.cached_property
     def _starts(self) -> list[int]:
-        return list(itertools.accumulate(map(len, self._groups), initial=0))
+        return list(itertools.accumulate(map(len, _groups(self.sources, self.steps)), initial=0))
+
+
+def numbers_of(sources: Iterable[Source], steps: Iterable[Step]) -> tuple[Number, ...]:
+    return tuple(itertools.chain.from_iterable(_groups(sources, steps)))
+
+
+def _groups(sources: Iterable[Source], steps: Iterable[Step]) -> list[Sequence[Number]]:
+    shapes: list[Sequence[Number]] = [source.metadata.shape for source in sources]
+    return shapes + [step.signature.call.numbers for step in steps]
 
 
 def needed_steps(steps: Sequence[Step], wanted: Iterable[int], forced: set[int], bases: Mapping[int, int]) -> list[int]:
