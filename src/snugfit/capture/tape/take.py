@@ -103,9 +103,7 @@ class Take:
 
     def key(self) -> Hashable:
         """Equal for two takes only if their tapes are, and far cheaper to make."""
-        # Keys are kept, and in columns they leave the garbage collector few objects to follow.
-        steps, sources = (tuple(zip(*rows, strict=True)) for rows in (self.log.steps, self.log.sources))
-        return steps, sources, self._kept_refs(), self._grad_enabled
+        return tuple(self.log.steps), tuple(self.log.sources), self._kept_refs(), self._grad_enabled
 
     def outline(self) -> Hashable:
         """Equal for two takes only if their tapes' outlines are, and those keep the same steps and sources."""

@@ -1,5 +1,6 @@
 """Answers torch calls with stand-ins, and writes them to the log. This runs for every op of every call."""
 
+import functools
 import sys
 import weakref
 from collections import deque
@@ -45,6 +46,7 @@ Handler: TypeAlias = Callable[["Tracer", Any, Sequence[Any], Mapping[str, Any]],
 MOST_OPS = 250_000
 _MOST_SIGNATURES = 50_000
 _MOST_PLANS_WITH_TEMPLATES = 16
+_MOST_SHARED = 1 << 16
 _NO_KEYWORDS: Mapping[str, Any] = {}
 _CONSTANT = Slot("constant", 0, "constant")  # which is numbered when a graph is made
 
@@ -56,6 +58,8 @@ class Knowledge:
         self.handlers, self._resolve, self._inference = handlers, resolve, Inference()
         self.answers: dict[Hashable, Signature | Handler] = {}
         self.templates = deque[Templates](maxlen=_MOST_PLANS_WITH_TEMPLATES)  # the latest plan's first
+        # Calls share equal steps and sources. New ones each time would keep the garbage collector busy.
+        self.step, self.source = (functools.lru_cache(_MOST_SHARED)(kind) for kind in (Step, Source))
 
     def learn(self, key: Hashable, call: Call, shapes: InputShapes) -> Signature | Handler:
         if len(self.answers) > _MOST_SIGNATURES:
@@ -177,7 +181,7 @@ class Tracer(TorchFunctionMode):
 
     def _append(self, signature: Signature, operands: tuple[int, ...], results: tuple[int, ...]) -> None:
         log = self.log
-        log.steps.append(Step(signature, operands, results))
+        log.steps.append(self._knowledge.step(signature, operands, results))
         log.origins.append(self.locator.after((signature.call.function, operands)))
         refuse_long_step(len(log.steps))
 
@@ -274,7 +278,7 @@ class Tracer(TorchFunctionMode):
                 return self.look_up(vars(tensor)["successor"])
             elif type(tensor) is not Tensor or tensor.layout != torch.strided:
                 _check_constant(tensor)
-            source = Source(slot or _CONSTANT, metadata_of(tensor))
+            source = self._knowledge.source(slot or _CONSTANT, metadata_of(tensor))
             if not log.world.is_alone and source.slot.kind == "parameter":  # as shards are runs of rows
                 source = Source(source.slot, source.metadata.contiguous())
         self.reals[id(tensor)] = found = ~len(log.sources), source.metadata
