@@ -181,8 +181,13 @@ def _nll_loss(scores: Tensor, target: Tensor, weight: Tensor | None, reduction: 
 def _nll_loss_backward(
     grad: Tensor, scores: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: int, total_weight: Tensor
 ) -> Tensor:
-    dim, counts, labels, weights = _rows(scores, target, weight, ignore_index)
-    by_row = torch.where(counts, -(grad / total_weight if reduction == _MEAN else grad) * weights, 0)
+    by_row = -(grad / total_weight if reduction == _MEAN else grad)
+    if weight is None:  # forward has checked the labels, so there is nothing to look up
+        dim, counts, labels = min(1, scores.ndim - 1), target != ignore_index, target
+    else:
+        dim, counts, labels, weights = _rows(scores, target, weight, ignore_index)
+        by_row = by_row * weights
+    by_row = torch.where(counts, by_row, 0)
     classes = torch.arange(scores.shape[dim], device=scores.device).view(-1, *[1] * (scores.ndim - dim - 1))
     return torch.where(classes == labels.unsqueeze(dim), by_row.unsqueeze(dim), 0)
 
