@@ -10,6 +10,7 @@ from torch.nn import functional as F
 import snugfit
 from benchmarks.tiny_models import TASK_OF, build
 from snugfit.capture.tape.signatures import Inference
+from snugfit.capture.tape.take import Take
 from snugfit.capture.tape.templates import Templates
 from tests.support import oracle
 from tests.support.scenarios import Scenario, assert_trains_like_eager, mean_sine
@@ -73,7 +74,7 @@ def test_sizes_at_which_torch_takes_another_path_train_like_eager(name, foreseen
     assert foreseen
 
 
-def test_an_annealed_number_runs_nothing_on_fake_tensors(inferred, foreseen):
+def test_an_annealed_number_needs_neither_fake_tensors_nor_a_tape(inferred, foreseen, monkeypatch):
     model, x = nn.Linear(4, 4), torch.randn(6, 4)
 
     def forward(model, x, weight):
@@ -82,6 +83,7 @@ def test_an_annealed_number_runs_nothing_on_fake_tensors(inferred, foreseen):
     step = snugfit.compile(model, (x, 0.9), forward=forward, memory=oracle.AMPLE, backend="eager")
     step(x, 0.8).backward()
     inferred.clear()
+    monkeypatch.delattr(Take, "tape")
     for weight in (0.7, 0.6):
         oracle.assert_close(step(x, weight), forward(model, x, weight))
     assert len(foreseen) == 2 and not inferred

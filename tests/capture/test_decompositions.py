@@ -1,0 +1,27 @@
+"""Ops that are recorded as simpler ones give eager's results."""
+
+import itertools
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from snugfit.capture.decompositions import decompositions
+from snugfit.graph.nodes import aten
+
+REDUCTIONS = ("none", "mean", "sum")  # in the order of ATen's codes
+
+
+@pytest.mark.parametrize("shape", [(5,), (6, 5), (6, 5, 2, 3)])
+def test_the_gradient_of_a_negative_log_likelihood_is_eagers(shape):
+    op = aten.nll_loss2d_backward if len(shape) > 2 else aten.nll_loss_backward
+    backward = decompositions(on_mesh=False, eager_draws=True)[op.default]
+    scores = torch.randn(shape, requires_grad=True)
+    for reduction, weight, ignored in itertools.product(REDUCTIONS, (None, torch.rand(5) + 1), (-100, 2)):
+        target = torch.randint(3, 5, shape[:1] + shape[2:] if len(shape) > 1 else ())
+        target.view(-1)[1:2] = ignored
+        loss = F.nll_loss(scores, target, weight, ignore_index=ignored, reduction=reduction)
+        tangent, counted = torch.randn_like(loss), target[target != ignored]
+        total = (torch.ones(5) if weight is None else weight)[counted].sum()
+        found = backward(tangent, scores, target, weight, REDUCTIONS.index(reduction), ignored, total)
+        torch.testing.assert_close(found, *torch.autograd.grad(loss, scores, tangent))
