@@ -59,7 +59,7 @@ class Knowledge:
         self.answers: dict[Hashable, Signature | Handler] = {}
         self.templates = deque[Templates](maxlen=_MOST_PLANS_WITH_TEMPLATES)  # the latest plan's first
         # Calls share equal steps and sources. New ones each time would keep the garbage collector busy.
-        self.step, self.source = (functools.lru_cache(_MOST_SHARED)(kind) for kind in (Step, Source))
+        self.step, self.source = functools.lru_cache(_MOST_SHARED)(Step), functools.lru_cache(_MOST_SHARED)(Source)
 
     def learn(self, key: Hashable, call: Call, shapes: InputShapes) -> Signature | Handler:
         if len(self.answers) > _MOST_SIGNATURES:
