@@ -71,6 +71,10 @@ def draws_with_its_own_generator(model, x, seen):
     return (y * first * second * third.uniform_(generator=generator)).mean()
 
 
+def names_the_default_generator(model, x, seen):
+    return (nn.functional.dropout(model(x)) * torch.rand(4, generator=torch.default_generator)).mean()
+
+
 def reshaped_in_place_under_a_transform(model, x, seen):
     return torch.func.jacrev(model)(x[0]).square().mean() + model(x).mean()
 
@@ -94,6 +98,7 @@ def learns_a_covariance(model, x, seen):
         makes_leaves_of_a_changed_tensor,
         keeps_a_view_of_a_buffer,
         draws_with_its_own_generator,
+        names_the_default_generator,
         reshaped_in_place_under_a_transform,
         makes_a_module,
         learns_a_covariance,
@@ -136,3 +141,44 @@ def test_a_write_that_may_or_may_not_reach_an_input_with_gaps_is_refused(copied)
 
     with pytest.raises(snugfit.CaptureError, match="cannot tell whether this line copies it"):
         snugfit.compile(nn.Linear(4, 4), (torch.ones(3, 8)[:, :4],), forward=forward, backend="eager")
+
+
+def test_a_change_that_shows_in_another_tensor_is_refused():
+    def forward(model, x):
+        model.count.mul_(2)
+        first_half.add_(1)
+        return model(x) * model.count
+
+    model, x = nn.Linear(4, 4), torch.ones(3, 4)
+    model.register_buffer("count", torch.ones(4))
+    first_half = model.count[:2]
+    with pytest.raises(snugfit.PlanError, match="shares its memory"):
+        snugfit.compile(model, (x,), forward=forward, backend="eager")(x)
+
+
+def test_separate_parts_of_one_tensor_may_be_changed():
+    def set_up():
+        keys, values = torch.ones(2, 4)
+        return Scenario(lambda model, x: (model(x) * keys.add_(1) + values.mul_(keys)).sin().mean())
+
+    assert_trains_like_eager(set_up)
+
+
+def test_a_hook_that_is_only_for_a_gradient_inside_forward_is_refused():
+    def forward(model, x):
+        y = model(x)
+        with y.register_hook(torch.relu):
+            return torch.autograd.grad(y.sin().sum(), model.weight, create_graph=True)[0].sum()
+
+    with pytest.raises(snugfit.CaptureError, match="is removed before forward ends"):
+        snugfit.compile(nn.Linear(4, 4), (torch.ones(3, 4),), forward=forward, backend="eager")
+
+
+def test_an_input_that_is_changed_through_its_array_after_a_use_is_refused():
+    def forward(model, x):
+        y = model(x.sin())
+        x.numpy()[0] = 0
+        return y
+
+    with pytest.raises(snugfit.CaptureError, match="the array made here is changed"):
+        snugfit.compile(nn.Linear(4, 4), (torch.ones(3, 4),), forward=forward, backend="eager")

@@ -2,26 +2,25 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from snugfit import _torch
 from snugfit.capture.call import BatchDims, Call
 from snugfit.capture.calling import Caller
 from snugfit.capture.tape.assertions import Verdicts
 from snugfit.capture.tape.stand_in import is_tracing
 from snugfit.capture.tape.take import Take
 from snugfit.errors import PlanError
-from snugfit.graph.nodes import Slot
 from snugfit.graph.spec import dense
 from snugfit.runtime import joining, survey
 from snugfit.runtime.bridge import Run
 from snugfit.runtime.collectives import Collectives
 from snugfit.runtime.draws import ReplayedDraws, SeededDraws
 from snugfit.runtime.kept import KeptWeights
+from snugfit.runtime.overlap import refuse_overlapping_writes
 from snugfit.runtime.plan_cache import Compiler, PlanCache
 from snugfit.runtime.ranks import Ranks
 from snugfit.runtime.survey import Situation
@@ -142,8 +141,7 @@ class Dispatcher:
         is_beside_others = self._waiting.make_room(program, situation.held).bytes > 0
         routine = program.accumulating if situation.has_gradients or is_beside_others else program.fresh
         given = match.tensors(take)
-        if routine.changed:
-            _check_changed(given, routine.changed)
+        refuse_overlapping_writes(take.log)
         tensors = given | {slot: dense(given[slot], order) for slot, order in program.input_orders}
         draws, collectives = ReplayedDraws(take.draw_starts), None
         if self.ranks and program.axes:
@@ -173,14 +171,3 @@ class Dispatcher:
             Verdicts([each for each in late if type(each.holds) is Tensor]).check()
 
         run.on_finish = finish
-
-
-def _check_changed(tensors: Mapping[Slot, Tensor], changed: Sequence[Slot]) -> None:
-    others = [tensor for slot, tensor in tensors.items() if slot.kind in ("input", "constant")]
-    for slot in changed:
-        tensor = tensors[slot]
-        if any(other is not tensor and _torch.storage_id(other) == _torch.storage_id(tensor) for other in others):
-            raise PlanError(
-                f"forward changes {slot.name if slot.kind == 'input' else 'a tensor'} in place, and another input "
-                "shares its memory, which a plan cannot follow. Pass a clone"
-            )

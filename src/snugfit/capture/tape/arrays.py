@@ -1,7 +1,5 @@
 """NumPy arrays share memory with tensors, and Python may change them unseen, long before the plan reads the tensor."""
 
-from typing import Any
-
 import numpy as np
 from torch import Tensor
 
@@ -16,7 +14,7 @@ class SharedArrays:
         self._log = log
         self._borrowed: dict[int, Tensor] = {}  # by id, the tensors that this call has made of arrays
         self._copied: dict[int, Tensor] = {}  # those that are sources, by their refs
-        self._lent: list[tuple[np.ndarray, bytes, int, int, str]] = []
+        self._lent: list[tuple[np.ndarray, bytes, int, slice, str]] = []
 
     def borrowed(self, tensor: Tensor) -> Tensor:
         self._borrowed[id(tensor)] = tensor
@@ -30,9 +28,11 @@ class SharedArrays:
         with untraced():
             return tensor.clone()
 
-    def lent(self, array: np.ndarray, stand_in: Any) -> np.ndarray:
-        """The array is a copy of a stand-in's values, where in eager it would be their memory."""
-        self._lent.append((array, array.tobytes(), self._log.base(stand_in._ref), len(self._log.steps), user_line()))
+    def lent(self, array: np.ndarray, ref: int, is_the_memory: bool) -> np.ndarray:
+        """A change to a copy would miss the later steps. A change to the memory itself would reach the earlier ones."""
+        now = len(self._log.steps)
+        misled = slice(now) if is_the_memory else slice(now, None)
+        self._lent.append((array, array.tobytes(), self._log.base(ref), misled, user_line()))
         return array
 
     def finish(self) -> None:
@@ -40,10 +40,10 @@ class SharedArrays:
         for ref, tensor in self._copied.items():
             if ref in log.written:  # the change must reach the array
                 log.tensors[~ref] = tensor
-        for array, then, base, start, line in self._lent:
-            later = (log.base(ref) for step in log.steps[start:] for ref in step.operands)
-            if array.tobytes() != then and base in later:
+        for array, then, base, misled, line in self._lent:
+            used = (log.base(ref) for step in log.steps[misled] for ref in step.operands)
+            if array.tobytes() != then and base in used:
                 raise CaptureError(
-                    f"{line}: the array made here is changed, and then its tensor is used again, which a compiled step "
+                    f"{line}: the array made here is changed while its tensor is in use, which a compiled step "
                     "cannot follow. Change a copy, and make a new tensor of that"
                 )

@@ -34,8 +34,8 @@ class Rule(NamedTuple):
     """Autograd runs the latest node first, and a tensor's hooks before the node that made it."""
 
     node: int  # the index of the step that stands for its node
-    is_hook: bool
     run: Callable[[], None]
+    hooks: Mapping[int, Any] | None = None  # those that it runs, if it is for a tensor's
 
 
 class Node:
@@ -85,10 +85,14 @@ def announce(tracer: Tracer, function: Any, real_ctx: Any) -> None:
     thread, grad_enabled = threading.get_ident(), torch.is_grad_enabled()
     has_setup = function.setup_context is not torch.autograd.Function.setup_context
     names = ("forward", "setup_context") if has_setup else ("forward",)
-    own, usual = {name: vars(function).get(name) for name in names}, {name: getattr(function, name) for name in names}
+    own = {name: vars(function).get(name) for name in names}  # None for one that it inherits
+    usual = {name: getattr(function, name) for name in names}
 
     def restore(name: str) -> None:
-        delattr(function, name) if own[name] is None else setattr(function, name, own[name])
+        if own[name] is None:
+            delattr(function, name)
+        else:
+            setattr(function, name, own[name])
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread:
@@ -107,7 +111,10 @@ def announce(tracer: Tracer, function: Any, real_ctx: Any) -> None:
         return outputs
 
     def setup_context(*args: Any) -> None:
-        restore("setup_context") if threading.get_ident() == thread else usual["setup_context"](*args)
+        if threading.get_ident() == thread:  # `_applied` has run the usual one
+            restore("setup_context")
+        else:
+            usual["setup_context"](*args)
 
     function.forward = staticmethod(functools.wraps(usual["forward"])(forward))
     if has_setup:
@@ -125,8 +132,12 @@ def _applied(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs,
         returned = function.forward(*args, **kwargs) if has_setup else function.forward(ctx, *args, **kwargs)
         if has_setup:
             function.setup_context(ctx, tuple(args), returned)
-    if not is_recorded:
-        return returned
+    return _with_history(tracer, ctx, args, returned) if is_recorded else returned
+
+
+def _with_history(tracer: Tracer, ctx: Context, args: Sequence[Any], returned: Any) -> Any:
+    """What a custom function returned, tied to its inputs by the rule for its backward."""
+    needs = ctx.needs_input_grad
     outputs = list(returned) if isinstance(returned, tuple) else [returned]
     places = [at for at, output in enumerate(outputs) if isinstance(output, Tensor)]
     tensors = [outputs[at] for at in places]
@@ -144,12 +155,13 @@ def _applied(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs,
     for at, old, new, role in zip(places, tensors, attached, roles, strict=True):
         is_passed_on = role != "changed" and any(old is each for each in (*args, *outputs[:at]))
         if type(old) is StandIn and not is_passed_on:  # as in eager, so that a saved output has its history
-            old._ref, old._metadata, tracer.stand_ins[new._ref] = new._ref, new._metadata, weakref.ref(old)
+            old._ref, old._metadata = new._ref, new._metadata
+            tracer.stand_ins[new._ref] = weakref.ref(old)
         else:
             outputs[at] = new
         outputs[at]._node = weakref.proxy(ctx)
     run = functools.partial(_function_rule, tracer, rule, ctx, likes, places, len(outputs))
-    tracer.rules.append(Rule(len(tracer.log.steps) - 1, False, run))
+    tracer.rules.append(Rule(len(tracer.log.steps) - 1, run))
     return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
 
 
@@ -193,7 +205,7 @@ def _function_rule(
 
 
 def register_hook(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
-    tensor, hook = *args, *kwargs.values()
+    tensor, hook = args[0], args[1] if len(args) > 1 else kwargs["hook"]
     if type(tensor) is not StandIn:
         return register_on_a_leaf(tracer, function, args, kwargs)
     if not tensor.requires_grad:
@@ -209,7 +221,7 @@ def register_hook(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kw
             gradient = gradient if (changed := each(gradient)) is None else changed
         _end(tracer, [gradient])
 
-    tracer.rules.append(Rule(tracer.log.last_change(tensor._ref), True, run))
+    tracer.rules.append(Rule(tracer.log.last_change(tensor._ref), run, hooks))
     return _registered(hook, hooks)
 
 
@@ -244,7 +256,7 @@ def run_rules(tracer: Tracer) -> None:
         done = 0
         while pending := tracer.rules[done:]:  # a rule that runs part of the model again may add more
             done += len(pending)
-            for rule in sorted(pending, key=lambda rule: (-rule.node, not rule.is_hook)):
+            for rule in sorted(pending, key=lambda rule: (-rule.node, rule.hooks is None)):
                 rule.run()
     tracer.rules.clear()
 
@@ -252,6 +264,8 @@ def run_rules(tracer: Tracer) -> None:
 def grad(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
     """`torch.autograd.grad`, as for a gradient penalty."""
     outputs, inputs = args
+    if hooks := [rule.hooks for rule in tracer.rules if rule.hooks]:
+        tracer.rules.append(Rule(len(tracer.log.steps), functools.partial(_refuse_removed, hooks, user_line())))
     likes = (_gradient_like(tracer.look_up(each)[1], kwargs["create_graph"]) for each in inputs)
     results = tuple(map(Result, likes))
     return tracer.note(function, [outputs, inputs], kwargs, results=results, pack=tuple, needs_autograd=True)
@@ -293,6 +307,14 @@ def _registered(hook: Callable[..., Any], hooks: "OrderedDict[int, Any]") -> Rem
     handle = RemovableHandle(hooks)
     hooks[handle.id] = hook
     return handle
+
+
+def _refuse_removed(hooks: Sequence[Mapping[int, Any]], line: str) -> None:
+    if not all(hooks):
+        raise CaptureError(
+            f"{line}: a hook that this line may run is removed before forward ends, and a compiled step runs hooks "
+            "only after that. Leave it in place, or use a custom autograd function"
+        )
 
 
 def _no_hooks() -> CaptureError:

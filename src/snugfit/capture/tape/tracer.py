@@ -38,6 +38,7 @@ from snugfit.capture.tape.tape import Source, Step
 from snugfit.capture.tape.templates import InputShapes, Templates
 from snugfit.errors import CaptureError
 from snugfit.forwarder import Forwarder
+from snugfit.generators import default_generator
 from snugfit.graph.nodes import Slot
 
 # Takes the tracer, and a call's function, `args` and `kwargs`.
@@ -265,8 +266,8 @@ class Tracer(TorchFunctionMode):
             return self._tokens([(int if isinstance(value, int) else float)(value)], refs, operands)
         if isinstance(value, dict):
             return ((dict, *self._tokens(value.items(), refs, operands)),)
-        if isinstance(value, torch.Generator):  # which one does not matter, as such a draw is made at once
-            return (torch.Generator,)
+        if isinstance(value, torch.Generator):  # unless it is the default, such a draw is made at once
+            return (None if value is default_generator(value.device) else torch.Generator,)
         return ((object, type(value), value),)
 
     def _add_source(self, tensor: Tensor) -> tuple[int, Metadata]:

@@ -35,7 +35,8 @@ def read(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> 
 
 def as_an_array(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
     array = read(tracer, function, args, kwargs)
-    return tracer.arrays.lent(array.copy(), args[0]) if type(args[0]) is StandIn else array
+    is_the_memory = is_up_to_date(tracer, args[0])
+    return tracer.arrays.lent(array if is_the_memory else array.copy(), tracer.look_up(args[0])[0], is_the_memory)
 
 
 def shown(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
