@@ -159,7 +159,7 @@ def test_a_change_that_shows_in_another_tensor_is_refused():
 def test_separate_parts_of_one_tensor_may_be_changed():
     def set_up():
         keys, values = torch.ones(2, 4)
-        return Scenario(lambda model, x: (model(x) * keys.add_(1) + values.mul_(keys)).sin().mean())
+        return Scenario(lambda model, x: (model(x) + keys.add_(1) + values.mul_(keys)).sin().mean())
 
     assert_trains_like_eager(set_up)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 import snugfit
@@ -132,6 +133,40 @@ FORWARDS = {
 @pytest.mark.parametrize("name", FORWARDS)
 def test_trains_like_eager_on_one_plan(name):
     assert len(assert_trains_like_eager(lambda: Scenario(FORWARDS[name])).plans) == 1
+
+
+def with_a_row_zeroed(table, at):
+    table = table.clone()
+    table[:, at] = 0
+    return table.sum((0, 1, 3))
+
+
+PICKS = {
+    "alone": lambda table, at: table[at].sum((0, 2)),
+    "after an ellipsis": lambda table, at: table[None, 1, ..., at].sum(1),
+    "between tensors": lambda table, at: table[torch.tensor([0, 3]), at, :, torch.tensor([1, 2])].sum(0),
+    "assigned to": with_a_row_zeroed,
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_an_index_that_keeps_changing_costs_one_plan(name):
+    def set_up():
+        table, at = torch.randn(20, 20, 4, 20), [0]
+        return Scenario(
+            lambda model, x: (model(x) * PICKS[name](table, at[0])).mean(), before_step=lambda n: at.insert(0, n + 7)
+        )
+
+    assert len(assert_trains_like_eager(set_up).plans) == 2
+
+
+def test_dual_tensors_are_refused():
+    def forward(model, x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x + 1))).tangent
+
+    with pytest.raises(snugfit.CaptureError, match="cannot follow dual tensors"):
+        snugfit.compile(nn.Linear(4, 4), (torch.ones(3, 4),), forward=forward, backend="eager")
 
 
 def test_a_tensor_that_is_changed_through_its_array_is_refused():

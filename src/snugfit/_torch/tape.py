@@ -32,6 +32,7 @@ CHECK_ALL = torch._check_tensor_all_with.__code__
 # These ask whether a matrix is symmetric, and fail their distribution's validation if it is not.
 MATRIX_CHECKS = tuple(type(each).check.__code__ for each in (positive_definite, positive_semidefinite))
 ASSERT, ASSERT_ASYNC = torch._assert, torch._assert_async
+MAKE_DUAL = torch._make_dual
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 
 # Torch 2.14 renamed the generator behind a non-reentrant checkpoint, and passes it its options by name.

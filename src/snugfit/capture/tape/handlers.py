@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snugfit import _torch
-from snugfit._torch.tape import ASSERT, ASSERT_ASYNC, SET_GRAD_ENABLED
+from snugfit._torch.tape import ASSERT, ASSERT_ASYNC, MAKE_DUAL, SET_GRAD_ENABLED
 from snugfit.capture.tape import assertions, backward, values
 from snugfit.capture.tape.origins import foreign_kernel, user_line
 from snugfit.capture.tape.signatures import SILENT_NAMESPACES, Call, Inference, Result, Signature
@@ -124,6 +124,10 @@ def _deep_copy(tracer: Tracer, _function: Any, args: Sequence[Any], _kwargs: Kwa
     return _requires_grad(tracer, Tensor.requires_grad_, [copy, args[0].requires_grad], {})
 
 
+def _refuse_dual(_tracer: Tracer, _function: Any, _args: Sequence[Any], _kwargs: Kwargs) -> None:
+    raise CaptureError(f"{user_line()}: a compiled step cannot follow dual tensors. Use torch.func.jvp")
+
+
 def _methods(names: str) -> list[Any]:
     return [getattr(Tensor, name) for name in names.split()]
 
@@ -141,6 +145,7 @@ _GROUPS: list[tuple[Handler, list[Any]]] = [
     (_grad_fn, _getters("grad_fn")),
     (_is_leaf, _getters("is_leaf")),
     (_set_grad, [Tensor.grad.__set__]),  # type: ignore[union-attr]
+    (_refuse_dual, [MAKE_DUAL]),
     (_deep_copy, [Tensor.__deepcopy__]),
     (values.read, _methods("tolist __int__ __float__ __complex__ __index__ __contains__")),
     (values.read, [*_methods("equal allclose is_nonzero"), torch.equal, torch.allclose, torch.is_nonzero]),

@@ -11,6 +11,7 @@ from torch import Tensor
 from snugfit import _torch
 from snugfit._torch import pytree
 from snugfit._torch.tape import is_from_a_custom_op
+from snugfit.capture.indexing import with_positions_selected
 from snugfit.capture.recurrent import RecurrentDropout
 from snugfit.capture.stand_in_kernels import FAKE_KERNELS, traceable_path
 from snugfit.capture.tape import arguments
@@ -63,6 +64,8 @@ class Call:
 
     def on(self, tensors: Iterable[Any], numbers: Iterable[Any] | None = None) -> Any:
         args, kwargs = self.bound(tensors, numbers)
+        if self.function in (Tensor.__getitem__, Tensor.__setitem__):
+            args[:2] = with_positions_selected(*args[:2])
         with traceable_path(self.function):
             return self.function(*args, **kwargs)
 
