@@ -128,6 +128,11 @@ def _refuse_dual(_tracer: Tracer, _function: Any, _args: Sequence[Any], _kwargs:
     raise CaptureError(f"{user_line()}: a compiled step cannot follow dual tensors. Use torch.func.jvp")
 
 
+def _pinned(tracer: Tracer, _function: Any, args: Sequence[Any], _kwargs: Kwargs) -> Any:
+    """Fake tensors cannot be pinned. A plain copy has the same values, and only moves more slowly."""
+    return tracer.call(Tensor.clone, args[:1])
+
+
 def _methods(names: str) -> list[Any]:
     return [getattr(Tensor, name) for name in names.split()]
 
@@ -146,6 +151,7 @@ _GROUPS: list[tuple[Handler, list[Any]]] = [
     (_is_leaf, _getters("is_leaf")),
     (_set_grad, [Tensor.grad.__set__]),  # type: ignore[union-attr]
     (_refuse_dual, [MAKE_DUAL]),
+    (_pinned, [Tensor.pin_memory]),
     (_deep_copy, [Tensor.__deepcopy__]),
     (values.read, _methods("tolist __int__ __float__ __complex__ __index__ __contains__")),
     (values.read, [*_methods("equal allclose is_nonzero"), torch.equal, torch.allclose, torch.is_nonzero]),
