@@ -22,7 +22,7 @@ from snugfit.factors.division import Split
 from snugfit.graph.sizes import evaluate
 from snugfit.report.plan import Plan
 from snugfit.runtime import joining, replicas
-from snugfit.runtime.growth import roomier
+from snugfit.runtime.growth import relatives, roomier
 from snugfit.runtime.guards import Guarded, Match, Programs
 from snugfit.runtime.kept import KeptWeights
 from snugfit.runtime.program import Program
@@ -95,9 +95,10 @@ class PlanCache:
         """With room for larger sizes, if the budget has it."""
         peers, like, rows = self._ranks or Alone(), self._like_on_all_ranks(tape), max(situation.rows, default=1)
         request = replace(self._request(situation, tape), earlier=[each.tape.numbers for each in like])
-        room = roomier(tape, like)
+        related = relatives(tape, self.programs.guarded)
+        room = roomier(tape, related, like)
         if peers.largest(bool(room)):
-            most_rows = max([rows, *(each.program.rows for each in like)])
+            most_rows = max([rows, *(each.program.rows for each in related)])
             with contextlib.suppress(BudgetError):
                 program = self._compiler.program(replace(request, room=room), most_rows)
                 if not peers.largest(program.bind(tape.numbers, situation.rows) is None):
