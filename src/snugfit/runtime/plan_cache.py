@@ -10,7 +10,7 @@ import operator
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from snugfit.capture.calling import Caller
 from snugfit.capture.formulas import Formulas
@@ -30,13 +30,14 @@ from snugfit.runtime.ranks import Alone, Occasion, Ranks
 from snugfit.runtime.survey import Situation
 
 _MANY_PLANS = 16
+_Splits: TypeAlias = tuple[Formulas, Sequence[Split | None]]  # one for each output, in the formulas' symbols
 
 
 class Compiler(Protocol):
     def program(self, request: Request, rows: int) -> Program:
         """`rows` is the most on any rank. All ranks must call it."""
 
-    def output_splits(self, request: Request) -> tuple[Formulas, Sequence[Split | None]]:
+    def output_splits(self, request: Request) -> _Splits:
         """Where each output carries the batch, which takes no plan and no message."""
 
 
@@ -44,7 +45,7 @@ class PlanCache:
     def __init__(self, caller: Caller, ranks: Ranks | None, compiler: Compiler, kept: KeptWeights) -> None:
         self._caller, self._ranks, self._compiler, self._kept = caller, ranks, compiler, kept
         self.programs, self.plans = Programs(), list[Plan]()
-        self._output_splits: dict[Hashable, tuple[Formulas, Sequence[Split | None]]] = {}  # by a tape's outline
+        self._output_splits: dict[Hashable, list[_Splits]] = {}  # those of no program, by a tape's outline
 
     def find(self, situation: Situation, take: Take) -> Match:
         match = self._match(take, situation.rows)
@@ -78,11 +79,12 @@ class PlanCache:
         tape = take.tape()[0]
         if sum(situation.rows) == 1:
             return joining.cuts_of_one_row(tape, self.programs.guarded)
-        if tape.outline not in self._output_splits:
-            known = ((each.program.capture.formulas, each.program.output_splits) for each in self.programs.like(tape))
-            found = next(known, None) or self._compiler.output_splits(self._request(situation, tape))
-            self._output_splits[tape.outline] = found
-        formulas, splits = self._output_splits[tape.outline]
+        known = [(each.program.capture.formulas, each.program.output_splits) for each in self.programs.like(tape)]
+        captured = self._output_splits.setdefault(tape.outline, [])
+        found = next((each for each in (*known, *captured) if each[0].bind(tape.numbers) is not None), None)
+        if found is None:
+            captured.append(found := self._compiler.output_splits(self._request(situation, tape)))
+        formulas, splits = found
         return [split and (split.dim, evaluate(split.outer, formulas.values(tape.numbers))) for split in splits]
 
     def _match(self, take: Take, rows: tuple[int, ...]) -> Match | None:
