@@ -173,3 +173,14 @@ def test_a_custom_backward_reads_its_settings_on_each_call():
         return Reversal.apply(model(x)).sin().mean()
 
     assert_trains_like_eager(lambda: on_gpu(forward, before_step=lambda number: strengths.append(0.5**number)))
+
+
+def read_draw_and_assert(mesh):
+    def forward(model, x):
+        return bounded(model, x) * torch.rand([]).item() / x.abs().max().item()
+
+    assert_trains_like_eager(lambda: on_gpu(forward), mesh=mesh)
+
+
+def test_python_reads_the_global_batch_and_rank_0s_draws_on_two_gpus(two_gpus):
+    two_gpus(read_draw_and_assert)
