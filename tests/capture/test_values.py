@@ -84,8 +84,10 @@ def test_a_value_may_choose_a_branch_and_each_branch_is_planned_once(name):
 @pytest.mark.parametrize("use", [NUMBERS["item"], SIZES["split"]], ids=["number", "size"])
 def test_values_are_read_on_the_default_back_end(use):
     def set_up():
-        batches = [{"x": torch.randn(6000, 4), "lengths": 1000 * torch.tensor(each)} for each in LENGTHS[:3]]
-        return Scenario(packed(use).forward, batches=batches)
+        # In float32, thousands of equal terms round differently in each order of summing.
+        batches = [{"x": torch.randn(6000, 4).double(), "lengths": 1000 * torch.tensor(each)} for each in LENGTHS[:3]]
+        scenario = packed(use)
+        return Scenario(scenario.forward, scenario.model.double(), batches)
 
     assert_trains_like_eager(set_up, backend=None)
 

@@ -171,7 +171,8 @@ def _rows(
 def _nll_loss(scores: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int) -> Any:
     dim, counts, labels, weights = _rows(scores, target, weight, ignore_index)
     picked = scores.gather(dim, labels.clamp(0, scores.shape[dim] - 1).unsqueeze(dim)).squeeze(dim)
-    losses = torch.where(counts, -picked * weights, 0)
+    # A mean depends on the lookup through its divisor, so the rest can fuse without waiting for that.
+    losses = torch.where(counts, -picked if weight is None and reduction == _MEAN else -picked * weights, 0)
     total_weight = weights.sum(dtype=_wide(scores.dtype))
     if reduction != _NONE:
         losses = losses.sum(dtype=_wide(scores.dtype))

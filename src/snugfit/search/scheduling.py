@@ -175,13 +175,14 @@ class Scheduler:
 
 def _batch_hand_overs(calls: Iterable[Call], costs: Costs) -> Iterator[Call]:
     waiting: list[fx.Node] = []
-    for call in calls:
-        if call.ops[0].target is not Primitive.HAND_OVER:
-            yield call
+    for is_hand_over, run in itertools.groupby(calls, lambda call: call.ops[0].target is Primitive.HAND_OVER):
+        *_, last = alike = list(run)
+        if not is_hand_over:
+            yield from alike
             continue
-        waiting += call.ops
+        waiting += [op for call in alike for op in call.ops]
         if sum(costs.bytes(first(op)) for op in waiting) >= _HAND_OVER_BYTES:
-            yield Call(waiting, call.place)
+            yield Call(waiting, last.place)
             waiting = []
     if waiting:
-        yield Call(waiting, call.place)
+        yield Call(waiting, last.place)
