@@ -33,6 +33,8 @@ from snugfit.runtime.ranks import Occasion, Ranks
 from snugfit.runtime.routine import Owned, Routine
 from snugfit.runtime.saved import SavedTensors
 
+_ONE_TRIP_BYTES = 32 << 20  # of gradients
+
 
 class Run:
     """One call, from its forward to the end of its backward."""
@@ -76,8 +78,8 @@ class Run:
             weights, inputs, constants, self._tangents, self._finished, draws, collectives, **sizes
         )
 
-    def forward(self, device: torch.device) -> Sequence[Any]:
-        """The outputs, attached to autograd."""
+    def forward(self, device: torch.device, finds_gradients: bool) -> Sequence[Any]:
+        """The outputs, attached to autograd. `finds_gradients` says that the weights have some, or may by backward."""
         blas.make_room(device)
         with torch.no_grad():
             outputs = [out.detach() if isinstance(out, Tensor) else out for out in resume(self._code)]
@@ -88,16 +90,20 @@ class Run:
         for index in self.routine.watched_outputs:
             self._memory[index] = outputs[index].detach()
         self._saved = SavedTensors(self.routine, self._memory)
-        return self._attach(outputs, device)
+        return self._attach(outputs, device, finds_gradients)
 
-    def _attach(self, outputs: list[Any], device: torch.device) -> Sequence[Any]:
-        leaves = {stage: list(map(self._tensors.get, slots)) for stage, slots in enumerate(self.routine.stages)}
+    def _attach(self, outputs: list[Any], device: torch.device, finds_gradients: bool) -> Sequence[Any]:
+        stages = self.routine.stages
+        # With nothing to add them to, gradients stay anyway, and a small step saves the trips through autograd.
+        is_one_trip = not finds_gradients and self.routine.gradient_bytes <= _ONE_TRIP_BYTES
+        trips = [range(len(stages))] if is_one_trip else [range(at, at + 1) for at in range(len(stages))]
+        leaves = {trip: [self._tensors.get(slot) for stage in trip for slot in stages[stage]] for trip in trips}
         are_scalars = all(outputs[at].ndim == 0 and outputs[at].device == device for at in self.capture.reached_by)
-        first_leaves = leaves.pop(0) if are_scalars else []
+        first, first_leaves = (trips[0], leaves.pop(trips[0])) if are_scalars else (range(0), [])
         link = torch.empty(0, device=device)
-        for stage in reversed(leaves):
-            link = _Stage.apply(self, stage, link, *leaves[stage])
-        return _Outputs.apply(self, outputs, link, *first_leaves)  # type: ignore[no-any-return]
+        for trip in reversed(leaves):
+            link = _Stage.apply(self, trip, link, *leaves[trip])
+        return _Outputs.apply(self, (outputs, first), link, *first_leaves)  # type: ignore[no-any-return]
 
     def evict(self, error: BudgetError) -> None:
         """Free what was saved for backward, which will then raise the error."""
@@ -163,7 +169,10 @@ class Run:
             stage, *leaves = (node for node, _ in stage.next_functions)
             yield from map(wants_gradient, leaves)
 
-    def gradients(self, stage: int) -> list[Tensor | None]:
+    def gradients(self, stages: range) -> list[Tensor | None]:
+        return [gradient for stage in stages for gradient in self._resume(stage)]
+
+    def _resume(self, stage: int) -> list[Tensor | None]:
         """Resume backward until the stage's gradients exist. As in eager, one that no used output reaches is None."""
         slots = self.routine.stages[stage]
         if stage and self._saved:
@@ -190,9 +199,9 @@ class Run:
 
 class _Outputs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Run, outputs: list[Any], link: Tensor, *leaves: Tensor) -> tuple[Any, ...]:
+    def forward(ctx: Any, run: Run, given: tuple[list[Any], range], link: Tensor, *_leaves: Tensor) -> tuple[Any, ...]:
         run.node = weakref.ref(ctx)
-        ctx.run, ctx.link, ctx.is_first_stage = run, link.detach(), bool(leaves)
+        (outputs, ctx.stages), ctx.run, ctx.link = given, run, link.detach()
         ctx.set_materialize_grads(False)
         reached_by = run.capture.reached_by
         ctx.mark_non_differentiable(
@@ -204,17 +213,17 @@ class _Outputs(torch.autograd.Function):
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Any, ...]:
         ctx.run.receive(tangents)
         blas.make_room(ctx.link.device)
-        gradients = ctx.run.gradients(0) if ctx.is_first_stage else ()
+        gradients = ctx.run.gradients(ctx.stages)
         # The link is on the step's device, so that the whole chain runs on that device's thread.
         return None, None, ctx.link, *gradients
 
 
 class _Stage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Run, index: int, link: Tensor, *_leaves: Tensor) -> Tensor:
-        ctx.run, ctx.index = run, index
+    def forward(ctx: Any, run: Run, stages: range, link: Tensor, *_leaves: Tensor) -> Tensor:
+        ctx.run, ctx.stages = run, stages
         return link.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, link: Tensor) -> tuple[Any, ...]:
-        return None, None, link, *ctx.run.gradients(ctx.index)
+        return None, None, link, *ctx.run.gradients(ctx.stages)

@@ -153,7 +153,7 @@ class Dispatcher:
         number = next(self._waiting.numbers)
         run = Run(routine, program.capture, tensors, binding.sizes, draws, collectives, self.ranks, number)
         self._waiting.add(run)
-        outputs = run.forward(program.device)
+        outputs = run.forward(program.device, bool(situation.has_gradients or is_beside_others))
         for slot in routine.changed:
             if tensors[slot] is not given[slot]:
                 given[slot].detach().copy_(tensors[slot].detach())
