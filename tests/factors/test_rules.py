@@ -174,17 +174,18 @@ def run(name):
     model, x = nn.Module(), torch.randn(4, 3, 6, 5, requires_grad=True)
     call = Call.of((x,), {})
     caller = Caller(model, lambda _, x: PROGRAMS[name](x))
-    _, tape = caller.rehearse(call, call.shapes, None, OneDevice())
+    take, tape = caller.rehearse(call, call.shapes, None, OneDevice())
     request = Request(model, caller.state, call.form, call.shapes, tape)
     # What `trace` keeps and a step decomposes has rules too.
     with mock.patch("snugfit.capture.assemble.simplify") if name == "traced" else contextlib.nullcontext():
         captured = capture(request, {} if name == "traced" else decompositions(on_mesh=False, eager_draws=True))
     sizes, values = captured.step.sizes, {}
+    read = {source.slot: tensor.detach() for source, tensor in zip(take.log.sources, take.log.tensors, strict=True)}
+    given = {slot: read[source.slot] for slot, source in zip(captured.sources, tape.sources, strict=True)}
+    given |= {each.slot: each.tensor(tape.numbers) for each in captured.formulas.inputs} | captured.constants
     for node in captured.step.graph.nodes:
         if node.op == "placeholder":
-            values[node] = (
-                x.detach() if node.meta["slot"].kind == "input" else captured.constants[node.meta["slot"].index]
-            )
+            values[node] = given[node.meta["slot"]]
         elif node.target is Primitive.PAUSE:
             values[node] = [tangent and tangent.empty(sizes).normal_() for tangent in node.meta["spec"]]
         elif node.target is not Primitive.HAND_OVER:

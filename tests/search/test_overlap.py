@@ -28,8 +28,8 @@ def data_parallel():
     return mock.patch.object(Problem, "solve", Problem.data_parallel)
 
 
-def problem(rows=16):
-    blocks = (models.mlp(WIDTH, WIDTH, WIDTH) for _ in range(3))
+def problem(rows=16, between=nn.ReLU):
+    blocks = (models.mlp(WIDTH, WIDTH, WIDTH, between=between) for _ in range(3))
     return nn.Sequential(*blocks), {"x": torch.randn(rows, WIDTH), "y": torch.randint(WIDTH, (rows,))}
 
 
@@ -146,7 +146,7 @@ def test_no_sync_keeps_to_the_smallest_budget(two_ranks):
 
 
 def changed_between_micro_batches(mesh):
-    model, batch = problem(rows=512)
+    model, batch = problem(rows=512, between=nn.Tanh)  # of so many ReLUs, rounding would tip one over
     reference, step = copy.deepcopy(model), compiled(mesh, model, batch)
     check = functools.partial(oracle.assert_same_backward, step, reference, forward=cross_entropy, mesh=mesh, **batch)
     with step.no_sync():

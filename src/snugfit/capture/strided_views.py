@@ -30,7 +30,7 @@ def as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], storage_of
         for at, dim in enumerate(order):
             count, step, inner = size[dim], stride[dim], _span(size, stride, order[at + 1 :])
             if inner > step:
-                _fix_sizes_for_backward(x)
+                _fix_sizes_for_backward(x, *size, *stride)
                 view = view[..., : (count - 1) * step + inner].unfold(-1, inner, step)
             elif count * step <= view.shape[-1]:
                 view = view[..., : count * step].unflatten(-1, (count, step))
@@ -43,10 +43,10 @@ def as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], storage_of
     return view
 
 
-def _fix_sizes_for_backward(x: Tensor) -> None:
+def _fix_sizes_for_backward(x: Tensor, *windows: int) -> None:
     """The `arange` in backward ties the graph to these sizes. Until then, symbols would only make capture slow."""
     if x.requires_grad:
-        for size in x.shape:
+        for size in (*x.shape, *windows):
             int(size)
 
 
