@@ -47,9 +47,9 @@ def check_and_step(step: nn.Module, optimizer: Any, batch: Batch, clock: Callabl
     """The seconds until the program starts, and until the optimizer is done."""
     starts, forward = [], Run.forward
 
-    def timed(run: Run, device: torch.device) -> Any:
+    def timed(*args: Any) -> Any:
         starts.append(clock())
-        return forward(run, device)
+        return forward(*args)
 
     with mock.patch.object(Run, "forward", timed):
         called = clock()

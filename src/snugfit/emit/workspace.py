@@ -81,7 +81,7 @@ class Workspaces:
         return _measured[key]
 
     def _trial(self, step: Step, kernel: Kernel, sizes: Sizes) -> int | None:
-        """How far memory rises in one run on made-up values, or None if the kernel rejects those."""
+        """How far memory rises in one run on made-up values, or None if the kernel rejects those or the sizes."""
         op = step.ops[0]
         may_write = step.in_place or has_effect(op)
         any_values = not is_random(op) and family(op) not in _OF_PROBABILITIES
@@ -90,7 +90,7 @@ class Workspaces:
             torch.no_grad(),
             _torch.autocast_off(),
             torch.random.fork_rng(forked, enabled=is_random(op)),
-            contextlib.suppress(RuntimeError, IndexError, ValueError),
+            contextlib.suppress(RuntimeError, IndexError, ValueError, ZeroDivisionError),
         ):
             inputs = [
                 self._made_up(tensor, sizes, any_values and (not may_write or index > 0))
@@ -128,7 +128,10 @@ def _costlier_sizes(op: fx.Node, bounds: Sizes) -> Iterator[Sizes]:
         return {**bounds, **dict.fromkeys(rows, 1), **{name: min(bounds[name], side) for name in sides}}
 
     def elements(side: int) -> int:
-        return math.prod(evaluate(size, one_image(side)) for size in image.shape[:4])
+        try:
+            return math.prod(evaluate(size, one_image(side)) for size in image.shape[:4])
+        except ZeroDivisionError:  # the side is shorter than a window that it is cut into
+            return 0
 
     longest = max((bounds[name] for name in sides), default=1)
     if side := bisect.bisect_right(range(1, longest + 1), _SMALL_IMAGE, key=elements):
