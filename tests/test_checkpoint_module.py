@@ -51,3 +51,6 @@ def test_compile_follows_the_switch():
     model.checkpoint = False
     step(x)
     assert [plan.recomputed > 0 for plan in step.plans] == [True, False]
+    model.checkpoint = True
+    step(x)
+    assert len(step.plans) == 2

@@ -32,6 +32,11 @@ class Origin(NamedTuple):
     selective: Callable[[], Any] | None  # the innermost region's `context_fn`, if it has a policy
 
 
+def regions_of(origins: Iterable[Origin]) -> Hashable:
+    """What a plan depends on, of the places of a tape's calls."""
+    return tuple([(at, each.checkpoint, not each.selective) for at, each in enumerate(origins) if each.checkpoint])
+
+
 class Trail(dict[Hashable, "Trail"]):
     """A node in the tree of all the ways that earlier calls took. Walking the stack for each op would be slow."""
 

@@ -17,7 +17,7 @@ from snugfit.capture.tape.assertions import Assertion
 from snugfit.capture.tape.draws import Draws
 from snugfit.capture.tape.handlers import FAILED_WITHOUT_VALUES, HANDLERS, resolve
 from snugfit.capture.tape.log import Log, Unknowable, World
-from snugfit.capture.tape.origins import Locator, Trails, user_line
+from snugfit.capture.tape.origins import Locator, Trails, regions_of, user_line
 from snugfit.capture.tape.stand_in import StandIn, leave_unfinished, settle
 from snugfit.capture.tape.tape import Source, Step, Tape, needed_steps
 from snugfit.capture.tape.tracer import Knowledge, Tracer
@@ -103,14 +103,14 @@ class Take:
 
     def key(self) -> Hashable:
         """Equal for two takes only if their tapes are, and far cheaper to make."""
-        return tuple(self.log.steps), tuple(self.log.sources), self._kept_refs(), self._grad_enabled
+        return tuple(self.log.steps), tuple(self.log.sources), self._circumstances()
 
     def outline(self) -> Hashable:
         """Equal for two takes only if their tapes' outlines are, and those keep the same steps and sources."""
         log = self.log
         steps = tuple([(step.signature.outline, step.operands, step.results) for step in log.steps])
         sources = tuple([(source.slot, source.outline) for source in log.sources])
-        return steps, sources, self._kept_refs(), self._grad_enabled, frozenset(self._forced), tuple(log.bases.items())
+        return steps, sources, self._circumstances(), frozenset(self._forced), tuple(log.bases.items())
 
     def needed_steps(self, outputs: Sequence[int] | None = None) -> list[int]:
         """The places in the log of the tape's steps."""
@@ -173,6 +173,9 @@ class Take:
         if source.is_copied or own.dtype != like.dtype:
             return value
         return own.detach().as_strided(like.shape, like.stride, own.storage_offset() + like.offset)
+
+    def _circumstances(self) -> Hashable:
+        return self._kept_refs(), self._grad_enabled, regions_of(self.log.origins)
 
     def _kept_refs(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return tuple([each._ref for each in self.outputs]), tuple([each._ref for each in self.late_outputs])

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from snugfit.capture.tape.arguments import Number
-from snugfit.capture.tape.origins import Origin
+from snugfit.capture.tape.origins import Origin, regions_of
 from snugfit.capture.tape.signatures import Signature
 from snugfit.capture.tape.stand_in import Metadata
 from snugfit.graph.nodes import Slot
@@ -81,7 +81,8 @@ class Tape:
         """Equal for two tapes that differ only in their `numbers`."""
         steps = [(step.signature.call.outline, step.operands, step.results) for step in self.steps]
         sources = [source.outline for source in self.sources]
-        return tuple(sources), tuple(steps), self.outputs, self.late_outputs, self.grad_enabled
+        kept = self.outputs, self.late_outputs
+        return tuple(sources), tuple(steps), kept, self.grad_enabled, regions_of(self.origins)
 
     @functools.cached_property
     def numbers(self) -> tuple[Number, ...]:
