@@ -1,13 +1,16 @@
 """Ops that are recorded as simpler ones give eager's results."""
 
+import copy
 import itertools
 
 import pytest
 import torch
 from torch.nn import functional as F
 
+import snugfit
 from snugfit.capture.decompositions import decompositions
 from snugfit.graph.nodes import aten
+from tests.support import oracle
 
 REDUCTIONS = ("none", "mean", "sum")  # in the order of ATen's codes
 
@@ -25,3 +28,22 @@ def test_the_gradient_of_a_negative_log_likelihood_is_eagers(shape):
         total = (torch.ones(5) if weight is None else weight)[counted].sum()
         found = backward(tangent, scores, target, weight, REDUCTIONS.index(reduction), ignored, total)
         torch.testing.assert_close(found, *torch.autograd.grad(loss, scores, tangent))
+
+
+COMPLEX = {
+    "a complex number": lambda y: (y * (0.5 + 1j)).exp().real,
+    "polar": lambda y: torch.view_as_real(torch.polar(y.abs(), y.flip(0))).cumsum(2).square(),
+    "a conjugate's imaginary part": lambda y: torch.complex(y, y.sin()).conj().imag * y,
+    "a correlation": lambda y: torch.fft.irfft(torch.fft.rfft(y).conj() * torch.fft.rfft(y.cos())).square(),
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("name", COMPLEX)
+def test_conjugates_train_like_eager(name, backend):
+    def forward(model, x):
+        return COMPLEX[name](model(x)).sum()
+
+    model, x = torch.nn.Linear(4, 128), torch.randn(128, 4)  # large enough for segments to be fused
+    step = snugfit.compile(model, (x,), forward=forward, backend=backend)
+    oracle.assert_same_backward(step, copy.deepcopy(model), x, forward=forward)

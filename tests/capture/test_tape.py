@@ -169,6 +169,17 @@ def test_dual_tensors_are_refused():
         snugfit.compile(nn.Linear(4, 4), (torch.ones(3, 4),), forward=forward, backend="eager")
 
 
+@pytest.mark.parametrize("mode", ["all", "any"])
+def test_a_hook_on_several_gradients_at_once_is_refused(mode):
+    def forward(model, x):
+        y = model(x)
+        torch.autograd.graph.register_multi_grad_hook((y, z := y.sin()), print, mode=mode)
+        return z.sum()
+
+    with pytest.raises(snugfit.CaptureError, match=r"test_tape\.py.*register_multi_grad_hook"):
+        snugfit.compile(nn.Linear(4, 4), (torch.ones(3, 4),), forward=forward, backend="eager")
+
+
 def test_a_tensor_that_is_changed_through_its_array_is_refused():
     def forward(model, x):
         mask = torch.ones(4)

@@ -64,6 +64,11 @@ def _as_strided_(x: Tensor, size: Sequence[int], stride: Sequence[int], storage_
     return x if is_same else NotImplemented
 
 
+def _conjugate_of_a_number(x: Tensor | complex) -> Any:
+    """Backward asks for that of a Python number, of which there can be no view."""
+    return NotImplemented if isinstance(x, Tensor) else torch.full((), x.conjugate(), dtype=torch.complex128)
+
+
 _VIEWS: Table = {
     aten.as_strided.default: as_strided,
     aten.as_strided_.default: _as_strided_,
@@ -73,6 +78,7 @@ _VIEWS: Table = {
     aten.unsafe_split_with_sizes.default: _split_with_sizes,
     aten.unbind.int: lambda x, dim=0: [x.select(dim, index) for index in range(x.shape[dim])],
     aten._unsafe_view.default: lambda x, size: x.view(size),
+    aten._conj.default: _conjugate_of_a_number,
 }
 
 

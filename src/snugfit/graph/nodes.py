@@ -170,6 +170,11 @@ def storage(node: fx.Node) -> fx.Node:
     return node
 
 
+def negates_lazily(node: fx.Node) -> bool:
+    """Whether it is a view, such as a conjugate, that shows other values than its memory holds."""
+    return is_view(node) and (family(node) in (aten._conj, aten._neg_view) or negates_lazily(first(node)))
+
+
 def producer(node: fx.Node) -> fx.Node:
     """The op or placeholder that filled the memory behind this node."""
     return result_of(storage(node))[0]

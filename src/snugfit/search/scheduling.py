@@ -16,6 +16,7 @@ from snugfit.graph.nodes import (
     has_effect,
     is_backward,
     is_random,
+    negates_lazily,
     operands,
     slot_of,
     spec,
@@ -156,7 +157,7 @@ class Scheduler:
         borrowed = users[0].target in (Primitive.PAUSE, Primitive.TAKE) or any(
             u.target is Primitive.HAND_OVER for u in users
         )
-        alike = spec(first(op)).is_like(spec(op))
+        alike = spec(first(op)).is_like(spec(op)) and not negates_lazily(first(op))
         return alike and not borrowed and target not in others and self.costs.bytes(target) == self.costs.bytes(op)
 
     def _body(self, loop: Loop, chunk: int) -> Schedule:

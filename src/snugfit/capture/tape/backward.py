@@ -5,6 +5,7 @@ whose steps autograd plays when the graph is made.
 """
 
 import functools
+import inspect
 import threading
 import weakref
 from collections import OrderedDict
@@ -212,6 +213,11 @@ def register_hook(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Kw
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
     if not tracer.log.world.has_backward:
         raise _no_hooks()
+    if inspect.isfunction(hook) and inspect.getfile(hook) == torch.autograd.graph.__file__:
+        raise CaptureError(
+            f"{user_line()}: a compiled step has no autograd node for each op, which register_multi_grad_hook needs. "
+            "Use the register_hook of each tensor"
+        )
     rule, like, hooks = str(len(tracer.rules)), tensor._metadata, OrderedDict[int, Any]()
     tracer.note(Mark.HOOK, [rule, tensor], results=(Result(like, 0, is_operand=True),), has_effect=True)
 
