@@ -11,7 +11,7 @@ CUDA_INSTALLED := $(if $(filter .venv-cuda/%,$(CUDA_PYTHON)),.venv-cuda/installe
 ON_CUDA = PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}
 HAS_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
 
-.PHONY: demo test test-cuda lint gpu bench
+.PHONY: demo test test-all test-cuda lint gpu bench
 
 # Eager training of the built-in model peaks at about 35 MiB. It runs on the CPU, as cuBLAS alone takes more than that.
 demo: $(INSTALLED)
@@ -19,7 +19,10 @@ demo: $(INSTALLED)
 
 # One thread for each worker, or the two would fight over the cores.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow"
+
+test-all: $(INSTALLED)
+	OMP_NUM_THREADS=1 SNUGFIT_CASES=40 $(BIN)/pytest -n 2
 
 # On a GPU if there is one, and otherwise on the mock.
 test-cuda: $(CUDA_INSTALLED)

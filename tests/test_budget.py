@@ -38,6 +38,7 @@ def assert_keeps_its_promise(step, optimizer, batch):
     )
 
 
+@pytest.mark.slow
 def test_a_deep_llama_fits_ten_budgets_and_never_gets_slower():
     """The search holds `step_time` to its own lower bounds, so each schedule's simulated time is checked too."""
     model, batch, options = llama(6), text(4, 96), {"forward": own_loss, "backend": "eager"}
@@ -56,7 +57,7 @@ def test_a_deep_llama_fits_ten_budgets_and_never_gets_slower():
     assert plans[0].peak_memory < plans[-1].peak_memory / 2
 
 
-@pytest.mark.parametrize("name", ["gpt2", "resnet"])
+@pytest.mark.parametrize("name", ["gpt2", pytest.param("resnet", marks=pytest.mark.slow)])
 def test_inductors_kernels_keep_the_promise_and_the_training(name):
     entry = ZOO[name]
     model, batch = entry.model(dropout=False), entry.batch(16, 48)

@@ -10,14 +10,11 @@ import snugfit
 from tests import mockgpu
 from tests.support import oracle
 from tests.support.forcing import chunking
+from tests.support.matrix import cases
 from tests.support.ranks import RankPool
 from tests.support.zoo import ZOO
 
 pytestmark = pytest.mark.gpu
-
-
-def models(*names, in_ci):
-    return [pytest.param(name, marks=() if name in in_ci else pytest.mark.slow) for name in names]
 
 
 def on_gpu(batch):
@@ -41,7 +38,7 @@ def compare(mesh, entry, backend):
     oracle.assert_same_state(step, reference, tolerance=1e-3)
 
 
-@pytest.mark.parametrize("name", models(*ZOO, in_ci=("gpt2", "llama", "resnet", "in-place")))
+@pytest.mark.parametrize("name", cases(ZOO, quick=("gpt2", "llama", "resnet", "in-place")))
 def test_the_zoo_trains_like_eager(name):
     train_like_eager(None, name, "eager")
 
@@ -55,12 +52,12 @@ def test_attention_in_a_chunked_stage_gives_eagers_gradients():
     oracle.assert_same_backward(step, copy.deepcopy(model), forward=entry.loss, tolerance=1e-3, **batch)
 
 
-@pytest.mark.parametrize("name", models("llama", "gpt2", "resnet", in_ci=()))
+@pytest.mark.parametrize("name", cases(["llama", "gpt2", "resnet"], quick=()))
 def test_inductor_trains_like_eager(name):
     train_like_eager(None, name, "inductor")
 
 
-@pytest.mark.parametrize("name", models(*ZOO, in_ci=("llama",)))
+@pytest.mark.parametrize("name", cases(ZOO, quick=("llama",)))
 def test_two_nccl_ranks_train_like_eager(name, two_gpus):
     two_gpus(train_like_eager, name, "eager")
 

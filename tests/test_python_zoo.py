@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from benchmarks.architectures import train_against_eager
+from tests.support.matrix import cases
 
-NAMES = "llava qwen2_5_vl gemma3 paligemma m2m_100 longformer whisper sentence-transformers monai-unet"
+QUICK = ["llava", "paligemma", "whisper", "sentence-transformers", "monai-unet"]
 
 
-@pytest.mark.parametrize("architecture", NAMES.split())
+@pytest.mark.parametrize("architecture", cases([*QUICK, "qwen2_5_vl", "gemma3", "m2m_100", "longformer"], QUICK))
 def test_trains_like_eager_at_the_smallest_budget(architecture):
     train_against_eager(architecture, "eager", None, torch.float32)

@@ -1,4 +1,7 @@
-"""Every model of the zoo trains as it does in eager, within its promise."""
+"""Every model of the zoo trains as it does in eager, within its promise.
+
+`make test` takes each model through one of the five ways to train it, and some through evaluation.
+"""
 
 import contextlib
 
@@ -8,6 +11,7 @@ import torch
 import snugfit
 from tests.support import oracle
 from tests.support.forcing import at_random, chunking, frugal
+from tests.support.matrix import cases
 from tests.support.ranks import arranged
 from tests.support.zoo import ZOO
 
@@ -17,6 +21,10 @@ FORCED = {
     "chunked batch": lambda: chunking("batch"),
     "chunked stages": lambda: chunking("stages"),
 }
+
+
+def every_fifth(first):
+    return cases(ZOO, quick=list(ZOO)[first::5])
 
 
 def train_against_eager(mesh, name, checkpoint, plans, shape=(2,)):
@@ -49,26 +57,32 @@ def evaluate_against_eager(mesh, name):
         oracle.assert_close(step(**oracle.own_rows(batch, mesh)), entry.loss(reference, **batch))
 
 
-@pytest.mark.parametrize("checkpoint", [False, True], ids=["plain", "checkpointed"])
-@pytest.mark.parametrize("name", ZOO)
-def test_trains_like_eager(name, checkpoint):
-    train_against_eager(
-        None, name, checkpoint, ["fastest", "smallest", "chunked batch" if checkpoint else "chunked stages"]
-    )
+@pytest.mark.parametrize("name", every_fifth(4))
+def test_trains_like_eager(name):
+    train_against_eager(None, name, False, ["fastest", "smallest", "chunked stages"])
 
 
-@pytest.mark.parametrize("checkpoint", [False, True], ids=["plain", "checkpointed"])
-@pytest.mark.parametrize("name", ZOO)
-def test_trains_like_eager_on_two_ranks(name, checkpoint, two_ranks):
-    two_ranks(train_against_eager, name, checkpoint, ["random"] if checkpoint else ["fastest", "frugal"])
+@pytest.mark.parametrize("name", every_fifth(2))
+def test_trains_like_eager_with_checkpoints(name):
+    train_against_eager(None, name, True, ["fastest", "smallest", "chunked batch"])
 
 
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", every_fifth(1))
+def test_trains_like_eager_on_two_ranks(name, two_ranks):
+    two_ranks(train_against_eager, name, False, ["fastest", "frugal"])
+
+
+@pytest.mark.parametrize("name", every_fifth(3))
+def test_trains_like_eager_with_checkpoints_on_two_ranks(name, two_ranks):
+    two_ranks(train_against_eager, name, True, ["random"])
+
+
+@pytest.mark.parametrize("name", every_fifth(0))
 def test_trains_like_eager_on_two_by_two_ranks(name, four_ranks):
     four_ranks(train_against_eager, name, False, ["fastest", "random"], (2, 2))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", every_fifth(0))
 def test_evaluates_like_eager(name, ranks, two_ranks):
     evaluate_against_eager(None, name) if ranks == 1 else two_ranks(evaluate_against_eager, name)

@@ -146,7 +146,7 @@ def many_steps(mesh):
         gc.enable()
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_memory_is_flat_over_two_thousand_steps(ranks, two_ranks):
     assert max([many_steps(None)] if ranks == 1 else two_ranks(many_steps)) < 200  # objects
 

@@ -91,7 +91,7 @@ line = st.tuples(names, st.integers(0, 2), st.sampled_from([0, 0, 0, 1, 2]), st.
 
 @seed(int(os.environ.get("SNUGFIT_SEED", 0)))
 @settings(
-    max_examples=int(os.environ.get("SNUGFIT_CASES", 20)),
+    max_examples=int(os.environ.get("SNUGFIT_CASES", 10)),
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),

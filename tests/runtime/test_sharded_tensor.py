@@ -233,6 +233,7 @@ def test_sharded_weights_and_gradients_behave_as_plain_ones(two_ranks):
     two_ranks(use_as_plain, 2)
 
 
+@pytest.mark.slow
 def test_they_do_so_on_two_axes(four_ranks):
     four_ranks(use_as_plain, 2, 2)
 

@@ -50,6 +50,7 @@ def test_more_memory_is_never_slower_and_a_tie_goes_to_the_smaller_plan(shape):
     assert chosen.peak_memory < 0.95 * fastest.peak_memory
 
 
+@pytest.mark.slow
 def test_five_axes_give_the_solver_no_more_options_than_two_and_still_take_pins():
     def most_options(shape, **options):
         with mock.patch.object(Problem, "best_of", autospec=True, side_effect=Problem.best_of) as solves:

@@ -72,6 +72,7 @@ def test_pins_are_kept_and_the_rest_is_chosen():
     assert plan.placements["model.layers.1.self_attn.q_proj.weight"] != (R,)
 
 
+@pytest.mark.slow
 def test_the_joint_search_is_never_worse_than_sharding_first_and_sometimes_better(monkeypatch):
     model, x = models.mlp(*[1024] * 9, between=torch.nn.GELU), torch.empty(512, 1024)
     model[1:].requires_grad_(False)

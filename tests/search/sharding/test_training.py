@@ -56,6 +56,7 @@ def test_sharding_chunking_recomputation_and_inductor_work_together(two_ranks):
     assert first == second
 
 
+@pytest.mark.slow
 def test_three_ranks_share_sizes_that_do_not_divide():
     with RankPool(3) as pool:
         pool.run(sharded_llama, "eager")
