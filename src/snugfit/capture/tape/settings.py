@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
-from torch.nn.attention import sdpa_kernel
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from snugfit._torch.tape import attention_backends
 
@@ -24,6 +24,12 @@ class Settings(NamedTuple):
     def now(cls, function: Any = None) -> "Settings":
         attention = attention_backends() if function in ATTENTION else None
         return cls(torch.is_grad_enabled(), autocast_dtypes(), torch.get_default_dtype(), attention)
+
+    def allowing_masks(self) -> "Settings":
+        """Flash attention takes no mask. Only capture can tell that one is causal, and so need not be passed."""
+        if self.attention != (SDPBackend.FLASH_ATTENTION,):
+            return self
+        return self._replace(attention=(*self.attention, SDPBackend.EFFICIENT_ATTENTION))
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

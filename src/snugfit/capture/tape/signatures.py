@@ -141,7 +141,7 @@ class Inference:
             with (
                 self._mode,
                 _torch.enable_python_dispatcher(),
-                call.settings.applied(),
+                call.settings.allowing_masks().applied(),
                 RecurrentDropout(),
                 _Watcher() as seen,
             ):
