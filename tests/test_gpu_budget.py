@@ -236,6 +236,7 @@ def choose_attention():
     for kernel in (SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH):
         with sdpa_kernel(kernel):
             train(step, batch, [1])
+            train(step, dict.fromkeys(batch, batch["labels"][:, :200].clone()), [1])
     assert_promise_kept(step)
     return [set(re.findall(r"_scaled_dot_product_(\w+?)_attention", plan.code)) for plan in step.plans[1:]]
 

@@ -118,7 +118,8 @@ def _symbols(request: Request, sites: Sites, decompositions: Table) -> _Symbols:
         trial.formulas[site] = symbol(name)
     reading, by_torch, _ = _reading(sites, trial, True)
     steady = {symbol(name) for name in names.values() if not sites.varies(trial.sites[name])}
-    reading = replace(reading, guesses=frozenset(theirs for theirs, ours in by_torch.items() if ours in steady))
+    guesses = frozenset(theirs for theirs, ours in by_torch.items() if ours in steady)
+    reading = replace(reading, guesses=guesses, is_trial=True)
     with _on_fakes(request, reading):
         has_rules = request.tape.steps[-1].signature.call.name == "end"
         record(reading, _specs(request), decompositions, is_whole=False, with_backward=has_rules)

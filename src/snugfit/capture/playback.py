@@ -50,6 +50,7 @@ class Reading:
     is_symbolic: bool
     played: dict[int, Played] = field(default_factory=dict)  # by the step's index
     guesses: frozenset[Any] = frozenset()  # torch's symbols for the doubtful sites that have never varied
+    is_trial: bool = False  # doubtful sites have symbols of their own, so no mask can be seen to be causal
 
 
 class Player:
@@ -84,6 +85,8 @@ class Player:
         signature, operands, results = self._tape.steps[index]
         played_line.set(self._tape.origins[index].source)
         settings = signature.call.settings._replace(grad_enabled=True) if with_graph else signature.call.settings
+        if self._reading.is_trial:
+            settings = settings.allowing_masks()
         if settings[:2] != (self._settings or settings)[:2]:  # a cast that was made without a graph must not be reused
             torch.clear_autocast_cache()
         self._settings = settings
