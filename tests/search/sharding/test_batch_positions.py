@@ -61,6 +61,7 @@ ALIKE_FOR_ALL_ROWS = {
         functional.cross_entropy(*pair, reduction="sum") for pair in zip(y.split(3), index.split(3), strict=True)
     ),
     "labels of pairs": lambda y, _: (y[::2] @ y[1::2].T) * torch.eye(y.shape[0] // 2),
+    "an offset that equals half the rows": lambda y, _: y * (torch.arange(4).expand(len(y), -1) + 4),
     "a loop over rows": lambda y, _: torch.stack([row.sin() for row in y]),
 }
 

@@ -40,6 +40,7 @@ from snugfit.search.sharding.batch_chunks import are_treated_alike, taken_by
 
 _BY_INDEX = (aten.index_select, aten.gather, aten.scatter, aten.scatter_add, aten.index_add, aten.index_copy)
 _BY_INDICES = (aten.index, aten._unsafe_index, aten.index_put, aten._unsafe_index_put)
+_COUNTING = (aten.arange, aten.linspace, aten.cumsum)
 _WITH_POSITIONS = (aten.add, aten.sub, aten.lt, aten.le, aten.gt, aten.ge)
 
 
@@ -97,12 +98,13 @@ def _by_halves(step: StepGraph, numbers: Mapping[Slot, float]) -> Iterator[fx.No
     by_node = {node: numbers.get(slot) for slot, node in step.placeholders.items()}
     made = [op for op in _forward_calls(step) if op not in from_data]
     behind_labels = ancestors(filter(spans_the_batch, made))
+    from_row_numbers = descendants(op for op in made if family(op) in _COUNTING and spans_the_batch(op))
     for op in filter(behind_labels.__contains__, made):
         given: list[Any] = []
         fx.node.map_aggregate((op.args, op.kwargs), given.append)
         sizes = [each for each in given if isinstance(each, sympy.Basic) and GLOBAL_BATCH.name in names_in(each)]
         values = [evaluate(size, step.sizes) for size in sizes]
-        if family(op) in _WITH_POSITIONS and spans_the_batch(op):
+        if family(op) in _WITH_POSITIONS and op in from_row_numbers and spans_the_batch(op):
             values += [by_node.get(each) if isinstance(each, fx.Node) else each for each in given]
         is_half = step.sizes[GLOBAL_BATCH.name] > 2 and step.sizes[GLOBAL_BATCH.name] / 2 in values
         if is_half or any(_is_share_of_the_batch(part) for size in sizes for part in sympy.preorder_traversal(size)):
