@@ -53,6 +53,20 @@ def undone(*roots: object) -> Iterator["Rehearsal"]:
         rehearsal.undo()
 
 
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For work that touches nothing of the user's, which the profile function would slow threefold."""
+    profile = sys.getprofile()
+    is_paused = callable(profile)  # a profiler written in C could not be put back
+    try:
+        if is_paused:
+            sys.setprofile(None)
+        yield
+    finally:
+        if is_paused:
+            sys.setprofile(profile)
+
+
 class Rehearsal:
     def __init__(self, roots: Iterable[object]) -> None:
         self._run: _Run | None = _Run(roots)

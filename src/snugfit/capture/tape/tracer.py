@@ -1,7 +1,6 @@
 """Answers torch calls with stand-ins, and writes them to the log. This runs for every op of every call."""
 
 import functools
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -26,6 +25,7 @@ from snugfit._torch.tape import (
     outside_transforms,
     untraced,
 )
+from snugfit.capture.rehearsal import unwatched
 from snugfit.capture.subclasses import refuse_subclass
 from snugfit.capture.tape.arguments import PLAIN, Tokens
 from snugfit.capture.tape.arrays import SharedArrays
@@ -70,17 +70,8 @@ class Knowledge:
         return answer
 
     def _infer(self, call: Call) -> Any:
-        """A rehearsal watches the model through a profile function, which would slow this threefold."""
-        profile = sys.getprofile()
-        is_paused = callable(profile)  # a profiler written in C could not be put back
-        try:
-            if is_paused:
-                sys.setprofile(None)
-            with untraced(), outside_transforms():
-                return self._resolve(call, self._inference)
-        finally:
-            if is_paused:
-                sys.setprofile(profile)
+        with unwatched(), untraced(), outside_transforms():
+            return self._resolve(call, self._inference)
 
 
 class Tracer(TorchFunctionMode):

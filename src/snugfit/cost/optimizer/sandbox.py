@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from snugfit import _torch
 from snugfit._torch import optim
+from snugfit.capture.rehearsal import unwatched
 from snugfit.cost import meter
 from snugfit.cost.op_kinds import Kind, kind_of
 from snugfit.factors.contractions import PRODUCTS
@@ -244,7 +245,7 @@ class _Ops(_torch.TorchDispatchMode):
         if any(kind not in _PLAIN for kind in types):  # such as quantised state, whose own ops then come here
             self._sandbox.trace.has_subclasses = True
             return NotImplemented
-        with optim.unobserved():
+        with optim.unobserved(), contextlib.nullcontext() if _torch.is_random(op) else unwatched():
             return self._sandbox.run(op, args, kwargs or {})
 
 
