@@ -71,6 +71,7 @@ def fill_the_card():
     assert step.plan.budget > 0.95 * 24_000 * MIB
 
 
+@pytest.mark.slow
 def test_the_default_budget_trains_on_a_full_card(at_full_size):
     at_full_size(fill_the_card)
 
@@ -105,7 +106,9 @@ def test_the_smallest_promise_is_close_to_what_is_allocated(at_full_size):
     assert share >= 0.95
 
 
-@pytest.mark.parametrize("settings", ["max_split_size_mb:128", "expandable_segments:False"])
+@pytest.mark.parametrize(
+    "settings", [pytest.param("max_split_size_mb:128", marks=pytest.mark.slow), "expandable_segments:False"]
+)
 def test_the_users_own_settings_of_the_allocator_stay(settings, at_full_size):
     _, found = at_full_size(keep_a_budget, "small llama", "eager", 1.3, settings)
     assert found["PYTORCH_CUDA_ALLOC_CONF"].startswith(settings)
@@ -283,6 +286,7 @@ def chunk_long_sequences():
     return step.plan.details["chunked"], step.plan.peak_memory / sum(on_paper.peak_by_kind.values())
 
 
+@pytest.mark.slow
 def test_stages_with_attention_are_chunked_as_on_paper(at_full_size):
     chunked, of_paper = at_full_size(chunk_long_sequences)
     assert "self_attn" in chunked

@@ -38,7 +38,7 @@ COMPLEX = {
 }
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", COMPLEX)
 def test_conjugates_train_like_eager(name, backend):
     def forward(model, x):

@@ -13,6 +13,7 @@ import snugfit
 from snugfit.capture.strided_views import as_strided
 from tests.support import oracle, zoo
 from tests.support.forcing import at_random, chunking
+from tests.support.matrix import cases
 
 IMAGE_TOKENS = 3  # in each row
 
@@ -103,7 +104,7 @@ def test_trains_like_eager_at_the_smallest_budget(name):
     assert plans <= (1 if name.startswith(("scatter", "put")) else 2)  # as_strided's backward fixes the sizes
 
 
-@pytest.mark.parametrize("name", COMMON)
+@pytest.mark.parametrize("name", cases(COMMON, quick=["scatter, expanded mask"]))
 def test_trains_like_eager_on_inductor(name):
     train_against_eager(None, name, "inductor", width=128, length=32)
 
@@ -124,7 +125,7 @@ def test_trains_like_eager_in_chunks_of_the_batch(name):
         train_against_eager(None, name)
 
 
-@pytest.mark.parametrize("name", COMMON)
+@pytest.mark.parametrize("name", cases(COMMON, quick=["put rows"]))
 def test_trains_like_eager_on_two_ranks(name, two_ranks):
     two_ranks(train_against_eager, name)
     two_ranks(train_at_random, name)

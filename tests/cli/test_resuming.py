@@ -38,6 +38,7 @@ def losses(output):
     return {int(number): float(loss) for number, loss in re.findall(r"step +(\d+)/\d+  loss (\S+)", output)}
 
 
+@pytest.mark.slow
 def test_torchrun_resumes_after_a_kill_in_mid_save_and_one_process_goes_on(run, job, eager, tmp_path):
     (tmp_path / "killed_once.py").write_text(KILLED_ONCE)
     with socket.create_server(("127.0.0.1", 0)) as probe:

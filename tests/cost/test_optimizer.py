@@ -175,7 +175,11 @@ def test_live_optimizers_and_the_weights_are_left_as_they_were():
     ("make", "steps"),
     [
         (functools.partial(torch.optim.LBFGS, lr=0.1, history_size=3, max_iter=4), 6),
-        (functools.partial(torch.optim.LBFGS, history_size=2, max_iter=4, line_search_fn="strong_wolfe"), 12),
+        pytest.param(
+            functools.partial(torch.optim.LBFGS, history_size=2, max_iter=4, line_search_fn="strong_wolfe"),
+            12,
+            marks=pytest.mark.slow,
+        ),
         (ScheduleFree, 2),
         (LateHistory, 10),
         (EightBit, 2),

@@ -162,6 +162,7 @@ assert "1 distinct" in str(step.plan)
 """
 
 
+@pytest.mark.slow
 def test_a_cache_that_two_processes_wrote_at_once_and_then_was_damaged(tmp_path):
     def start():
         settings = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_VEC_ISA_OK": "1"}

@@ -50,7 +50,9 @@ def replay(mesh, folder, form):
     oracle.assert_same_backward(step, entry.model(), forward=entry.loss, mesh=mesh, **batch)
 
 
-@pytest.mark.parametrize(("form", "ranks"), [("batch", 1), ("nested", 1), ("stages", 2)])
+@pytest.mark.parametrize(
+    ("form", "ranks"), [("batch", 1), ("nested", 1), pytest.param("stages", 2, marks=pytest.mark.slow)]
+)
 def test_a_saved_plan_gives_the_same_code_without_a_search(form, ranks, two_ranks, tmp_path):
     replay(None, tmp_path, form) if ranks == 1 else two_ranks(replay, tmp_path, form)
 

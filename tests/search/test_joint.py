@@ -31,7 +31,7 @@ def planner(shape):
     return plan
 
 
-@pytest.mark.parametrize("shape", [(), (4,)])
+@pytest.mark.parametrize("shape", [(), pytest.param((4,), marks=pytest.mark.slow)])
 def test_more_memory_is_never_slower_and_a_tie_goes_to_the_smaller_plan(shape):
     plan = planner(shape)
     with oracle.capturing_once():

@@ -39,6 +39,7 @@ def on_paper(model, batch, cluster, **options):
         return snugfit.plan(model, (), batch, cluster=cluster, **options)
 
 
+@pytest.mark.slow
 def test_weight_by_weight_gathers_are_repeated_as_the_budget_falls():
     arguments = *problem(rows=1024), snugfit.Cluster((2,), "cpu")
     with pytest.raises(snugfit.BudgetError) as refusal:

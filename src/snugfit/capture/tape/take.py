@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit._torch import pytree
 from snugfit._torch.tape import divert_hidden_calls, install_modes, remove_modes, running, untraced
 from snugfit.capture.structure import flatten
 from snugfit.capture.tape import backward
@@ -96,7 +97,7 @@ class Take:
                 ) from error
             raise
         self.log.remembered.clear()
-        self.outputs = self._kept()
+        self.outputs = self._kept(result)
         while self.outputs and self.outputs[-1]._ref >= forward_refs:
             self.late_outputs.insert(0, self.outputs.pop())
         return result
@@ -186,12 +187,14 @@ class Take:
                 own = self.log.tensors[~stand_in._ref]
                 settle(stand_in, own.view_as(own))
 
-    def _kept(self) -> list[StandIn]:
+    def _kept(self, result: Any) -> list[StandIn]:
         """Garbage with cycles would be taken for outputs, so an unusual number of them calls for a collection."""
         usual = self._memory.usual_counts
         for generation in range(3):
             if len(kept := self._tracer.alive()) in usual:
                 return kept
+            if set(map(id, kept)) <= set(map(id, pytree.tree_leaves(result))):  # then none is garbage
+                break
             del kept
             gc.collect(generation)
         usual.add(len(kept := self._tracer.alive()))
