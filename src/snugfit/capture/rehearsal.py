@@ -20,16 +20,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from snugfit.capture.snapshot import (
-    MUTATORS,
-    Change,
-    Names,
-    Snapshot,
-    generator_state,
-    is_users,
-    names_in,
-    set_generator_state,
-)
+from snugfit.capture.code_names import MUTATORS, Names, names_in
+from snugfit.capture.saved_state import Change
+from snugfit.capture.snapshot import Snapshot, generator_state, is_users, set_generator_state
 
 _PYTHON_GENERATOR: Any = random.random.__self__  # type: ignore[attr-defined]
 _NUMPY_GENERATOR: Any = np.random.random.__self__  # type: ignore[attr-defined]

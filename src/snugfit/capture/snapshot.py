@@ -4,14 +4,10 @@ It follows containers, attributes, closures, and the globals that the user's own
 not its business: a dry run works on stand-ins for those.
 """
 
-import ast
 import contextlib
-import copy
-import dis
 import enum
 import functools
 import itertools
-import operator
 import pickle
 import random
 import site
@@ -19,22 +15,33 @@ import sys
 import sysconfig
 import threading
 import types
-import warnings
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
 from snugfit._torch.lazy import plain_torch
+from snugfit.capture.code_names import names_in
+from snugfit.capture.iterators import SEQUENCE_ITERATORS, position_of, twin_of
+from snugfit.capture.saved_state import (
+    ABSENT,
+    VALUES,
+    Change,
+    SavedClass,
+    SavedContainer,
+    SavedHidden,
+    SavedVariable,
+    pairs,
+    subscript,
+)
 from snugfit.generators import set_state, state_of
 
-_VALUES = (bool, int, float, complex, str, bytes, type(None))
-_CONSTANTS = (*_VALUES, range, slice, enum.Enum, np.generic, torch.dtype, torch.device, types.MemberDescriptorType)
+_CONSTANTS = (*VALUES, range, slice, enum.Enum, np.generic, torch.dtype, torch.device, types.MemberDescriptorType)
 _HOLDERS = {"types", "argparse", "collections", "weakref", "abc"}  # their objects only hold values
 # What a thread may be changing meanwhile, or what mirrors the world outside, must not be put back.
 _SHARED = {*sys.stdlib_module_names, "snugfit", "_pytest", "pluggy", "tqdm"} - _HOLDERS
@@ -46,28 +53,12 @@ _INSTALLED = (
     site.getusersitepackages(),
     str(Path(__file__).parents[1]),
 )
-MUTATORS = {
-    *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"),
-    *("pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "rotate", "move_to_end"),
-}
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
-_SEQUENCE_ITERATORS = {type(each) for each in (iter([]), iter(()), iter(""), iter(b""), reversed([]), iter(range(0)))}
 _Cached = type(functools.cache(len))
 
 # Nested containers share a quota of objects to look into, so a dataset costs little however it is laid out. A container
 # that is over its quota is still saved, but the objects in it are not.
 _QUOTA, _ARRAY_BYTES, _ARRAY_BYTES_PER_OBJECT = 4096, 1 << 20, 1 << 12
-_ABSENT: Any = object()
-
-
-class Change(NamedTuple):
-    label: str  # such as "Counting.calls"
-    # A rebound variable, a container's items, or state that changes by use, such as an iterator's position.
-    kind: Literal["variable", "items", "hidden"]
-    owner: Any
-    word: str  # by which code names the variable or the owner
-    key: str | None  # of a dict's item
-    undo: Callable[[], object]
 
 
 class _Reached(NamedTuple):
@@ -85,12 +76,12 @@ class Snapshot:
 
     def __init__(self, *roots: object, ignored: Iterable[object] = (), into_threaded: bool = False) -> None:
         self.functions: defaultdict[str, list[types.FunctionType]] = defaultdict(list)  # the user's, by name
-        self.containers: dict[int, _Container] = {}  # by id
-        self._variables: dict[tuple[int, str], _Variable] = {}
-        self._hidden: list[_Hidden] = []
+        self.containers: dict[int, SavedContainer] = {}  # by id
+        self._variables: dict[tuple[int, str], SavedVariable] = {}
+        self._hidden: list[SavedHidden] = []
         self._into_threaded = into_threaded
         # Breadth first, so that an object gets its shortest name.
-        seen = {id(each): each for each in (*ignored, _ABSENT)}
+        seen = {id(each): each for each in (*ignored, ABSENT)}
         pending = deque(_Reached(root, f"a {type(root).__name__}", "") for root in roots)
         while pending:
             reached = pending.popleft()
@@ -150,7 +141,7 @@ class Snapshot:
                 cache = reached._replace(label=f"the cache of {reached.label}")
                 self._save_hidden(cache, lambda: value.cache_info().misses, value.cache_clear)
                 return parts(value.__wrapped__)
-            case _ if type(value) in (*_SEQUENCE_ITERATORS, itertools.count, itertools.cycle, types.GeneratorType):
+            case _ if type(value) in (*SEQUENCE_ITERATORS, itertools.count, itertools.cycle, types.GeneratorType):
                 self._iterator(reached)
         return self._object(reached)
 
@@ -159,7 +150,7 @@ class Snapshot:
         if isinstance(container, tuple | frozenset):
             items = list(container)
         else:
-            items = self.containers.setdefault(id(container), _Container(container, label, word)).then
+            items = self.containers.setdefault(id(container), SavedContainer(container, label, word)).then
         kinds = {kind for kind in set(map(type, items)) if not issubclass(kind, _CONSTANTS)}
         if not kinds:
             return []
@@ -170,17 +161,17 @@ class Snapshot:
                 return []
         keys = (key for key in items[::2] for _ in range(2)) if isinstance(container, dict) else itertools.count()
         return [
-            _Reached(item, _subscript(label, key), word, quota)
+            _Reached(item, subscript(label, key), word, quota)
             for key, item in zip(keys, items, strict=False)
             if type(item) in kinds
         ]
 
     def _attributes(self, attributes: dict[str, Any], label: str, quota: int = _QUOTA) -> list[_Reached]:
-        saved = self.containers[id(attributes)] = _Container(attributes, label, "", is_attributes=True)
+        saved = self.containers[id(attributes)] = SavedContainer(attributes, label, "", is_attributes=True)
         return [
             _Reached(value, f"{label}.{name}", name, quota)
-            for name, value in _pairs(saved.then)
-            if type(value) not in _VALUES
+            for name, value in pairs(saved.then)
+            if type(value) not in VALUES
         ]
 
     def _function(self, function: types.FunctionType) -> list[_Reached]:
@@ -206,9 +197,9 @@ class Snapshot:
         return own + [each for each in outer if id(each.value) not in opened]
 
     def _class(self, cls: type) -> list[_Reached]:
-        saved = self.containers[id(cls)] = _ClassAttributes(cls, cls.__name__, "", is_attributes=True)
+        saved = self.containers[id(cls)] = SavedClass(cls, cls.__name__, "", is_attributes=True)
         special = [item for item in vars(cls).items() if item[0].startswith("__") and item[0] != "__repr__"]
-        members = [*_pairs(saved.then), *(item for item in special if isinstance(item[1], types.FunctionType))]
+        members = [*pairs(saved.then), *(item for item in special if isinstance(item[1], types.FunctionType))]
         bases = [_Reached(base, base.__name__, "") for base in cls.__bases__]
         return bases + [_Reached(member, f"{cls.__name__}.{name}", name) for name, member in members]
 
@@ -259,184 +250,26 @@ class Snapshot:
     def _iterator(self, reached: _Reached) -> None:
         iterator = reached.value
         if isinstance(iterator, types.GeneratorType):  # its advance can be noticed, but not undone
-            self._save_hidden(reached, lambda: _position(iterator), lambda: None)
+            self._save_hidden(reached, lambda: position_of(iterator), lambda: None)
             return
-        then, twin = _position(iterator), _twin(iterator)
+        then, twin = position_of(iterator), twin_of(iterator)
 
         def rewind() -> None:
-            if type(iterator) in _SEQUENCE_ITERATORS and isinstance(then[-1], int):
+            if type(iterator) in SEQUENCE_ITERATORS and isinstance(then[-1], int):
                 iterator.__setstate__(then[-1])
-            if twin is not None and _position(iterator) != then:
+            if twin is not None and position_of(iterator) != then:
                 for holder in (*self.containers.values(), *self._variables.values()):
                     holder.replace(iterator, twin)  # type: ignore[attr-defined]
 
-        self._save_hidden(reached, lambda: _position(iterator), rewind)
+        self._save_hidden(reached, lambda: position_of(iterator), rewind)
 
     def _variable(self, owner: Any, name: str, label: str) -> _Reached:
         if (id(owner), name) not in self._variables:
-            self._variables[id(owner), name] = _Variable(owner, name, label)
+            self._variables[id(owner), name] = SavedVariable(owner, name, label)
         return _Reached(self._variables[id(owner), name].then, label, name)
 
     def _save_hidden(self, reached: _Reached, read: Callable[[], Any], undo: Callable[[], object]) -> None:
-        self._hidden.append(_Hidden(Change(reached.label, "hidden", reached.value, reached.word, None, undo), read))
-
-
-class _Container:
-    """A shallow copy. It goes through the built-in type's methods, because a subclass may forbid or extend them."""
-
-    def __init__(self, owner: Any, label: str, word: str, is_attributes: bool = False) -> None:
-        self._owner, self._label, self._word, self._is_attributes = owner, label, word, is_attributes
-        bases = (OrderedDict, dict, list, set, deque, bytearray)
-        self._base: Any = next((base for base in bases if isinstance(owner, base)), dict)
-        self._is_mapping = issubclass(self._base, dict)
-        self.then = self._read()
-
-    def changes(self) -> Iterator[Change]:
-        now = self._read()
-        if _are_same(now, self.then) or (self._base is set and set(now) == set(self.then)):
-            return
-        if not self._is_mapping:
-            yield Change(self._label, "items", self._owner, self._word, None, self._refill)
-            return
-        old, new = dict(_pairs(self.then)), dict(_pairs(now))
-        for key in old | new:
-            if not _is_same(new.get(key, _ABSENT), old.get(key, _ABSENT)):
-                yield self._change(key, functools.partial(self._write, key, old.get(key, _ABSENT)))
-        # A key that is put back comes last, and the order of hooks or of submodules matters.
-        if isinstance(self._owner, dict) and not _are_same([key for key in new if key in old], list(old)):
-            yield Change(self._label, "items", self._owner, self._word, None, self._reorder)
-
-    def replace(self, old: object, new: object) -> None:
-        if self._base is not set:
-            for key, item in _pairs(self._read()) if self._is_mapping else enumerate(self._read()):
-                if item is old:
-                    self._write(key, new)
-
-    def _change(self, key: Any, undo: Callable[[], object]) -> Change:
-        if self._is_attributes:
-            return Change(f"{self._label}.{key}", "variable", self._owner, key, None, undo)
-        name = key if isinstance(key, str) else None
-        return Change(_subscript(self._label, key), "items", self._owner, self._word, name, undo)
-
-    def _read(self) -> list[Any]:
-        """A mapping's keys and values alternate. One call into C reads it all, so no other thread gets in between."""
-        if self._is_mapping:
-            return list(itertools.chain.from_iterable(self._base.items(self._owner)))
-        return list(self._base.__iter__(self._owner))
-
-    def _write(self, key: Any, value: Any) -> None:
-        if value is not _ABSENT:
-            self._base.__setitem__(self._owner, key, value)
-        elif self._base.__contains__(self._owner, key):
-            self._base.__delitem__(self._owner, key)
-
-    def _refill(self) -> None:
-        self._base.clear(self._owner)
-        (set.update if self._base is set else self._base.extend)(self._owner, self.then)
-
-    def _reorder(self) -> None:
-        for key in self.then[::2]:
-            if self._base.__contains__(self._owner, key):
-                value = self._base.__getitem__(self._owner, key)
-                self._write(key, _ABSENT)
-                self._write(key, value)
-
-
-class _ClassAttributes(_Container):
-    def _read(self) -> list[Any]:
-        items = list(vars(self._owner).items())
-        return [each for item in items if not item[0].startswith(("__", "_abc_")) for each in item]
-
-    def _write(self, key: Any, value: Any) -> None:
-        delattr(self._owner, key) if value is _ABSENT else setattr(self._owner, key, value)
-
-
-class _Variable:
-    """A global, a slot, or the content of a closure's cell."""
-
-    def __init__(self, owner: Any, name: str, label: str) -> None:
-        self._owner, self._name, self._label = owner, name, label
-        self._attribute = "cell_contents" if isinstance(owner, types.CellType) else name
-        self.then = self._read()
-
-    def changes(self) -> Iterator[Change]:
-        if not _is_same(self._read(), self.then):
-            yield Change(self._label, "variable", self._owner, self._name, None, lambda: self._write(self.then))
-
-    def replace(self, old: object, new: object) -> None:
-        if self._read() is old:
-            self._write(new)
-
-    def _read(self) -> Any:
-        if type(self._owner) is dict:
-            return self._owner.get(self._name, _ABSENT)
-        try:
-            return object.__getattribute__(self._owner, self._attribute)
-        except (AttributeError, ValueError):
-            return _ABSENT
-
-    def _write(self, value: Any) -> None:
-        if type(self._owner) is dict:
-            self._owner.pop(self._name, None) if value is _ABSENT else self._owner.update({self._name: value})
-        elif value is _ABSENT:
-            object.__delattr__(self._owner, self._attribute)
-        else:
-            object.__setattr__(self._owner, self._attribute, value)
-
-
-class _Hidden:
-    def __init__(self, change: Change, read: Callable[[], Any]) -> None:
-        self._change, self._read, self._then = change, read, read()
-
-    def changes(self) -> Iterator[Change]:
-        if self._read() != self._then:
-            yield self._change
-
-
-class Names(NamedTuple):
-    """What some code names. String constants count as names, since they may be keys."""
-
-    globals: frozenset[str]
-    imports: frozenset[str]
-    mentioned: frozenset[str]
-    stored: frozenset[str]  # the globals, attributes and cells that it binds or deletes
-    near_item_stores: frozenset[str]  # on a line such as `a[i] = b` or `a += b`
-    near_mutators: frozenset[str]  # on a line such as `a.append(b)`
-
-
-_names: weakref.WeakKeyDictionary[types.CodeType, dict[bool, Names]] = weakref.WeakKeyDictionary()
-
-
-def names_in(code: types.CodeType, with_nested: bool = True) -> Names:
-    known = _names.setdefault(code, {})
-    if with_nested not in known:
-        known[with_nested] = _find_names(list(_instructions(code) if with_nested else dis.get_instructions(code)))
-    return known[with_nested]
-
-
-def _find_names(instructions: list[dis.Instruction]) -> Names:
-    def line(instruction: dis.Instruction) -> int | None:
-        return instruction.positions.lineno if instruction.positions else None
-
-    def names(where: Callable[[dis.Instruction], bool]) -> frozenset[str]:
-        return frozenset(each.argval for each in instructions if isinstance(each.argval, str) and where(each))
-
-    def near(where: Callable[[dis.Instruction], bool]) -> frozenset[str]:
-        lines = set(map(line, filter(where, instructions)))
-        return names(lambda each: line(each) in lines)
-
-    def stores_item(instruction: dis.Instruction) -> bool:
-        is_in_place = instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("=")
-        return is_in_place or instruction.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
-
-    return Names(
-        globals=names(lambda each: each.opname.endswith("_GLOBAL")),
-        imports=names(lambda each: each.opname == "IMPORT_NAME"),
-        mentioned=names(lambda each: True),
-        stored=names(lambda each: each.opname.startswith(("STORE", "DELETE")) and "FAST" not in each.opname),
-        near_item_stores=near(stores_item),
-        near_mutators=near(lambda each: isinstance(each.argval, str) and each.argval in MUTATORS),
-    )
+        self._hidden.append(SavedHidden(Change(reached.label, "hidden", reached.value, reached.word, None, undo), read))
 
 
 def is_users(code: Any) -> bool:
@@ -488,66 +321,5 @@ def _is_small(array: np.ndarray, quota: int) -> bool:
     return array.nbytes <= min(_ARRAY_BYTES, quota * _ARRAY_BYTES_PER_OBJECT) and not array.dtype.hasobject
 
 
-def _position(iterator: Any) -> tuple[Any, ...]:
-    """Comparable with an earlier one. For an iterator over a sequence it ends with the index, if there is one."""
-    if isinstance(iterator, types.GeneratorType):
-        frame = iterator.gi_frame
-        values = list(frame.f_locals.values()) if frame else []
-        return frame and frame.f_lasti, *(repr(each) if type(each) in _VALUES else id(each) for each in values)
-    if isinstance(iterator, itertools.count):
-        return (repr(iterator),)
-    if isinstance(iterator, itertools.cycle):
-        source, saved, _ = _parts_of_cycle(iterator)
-        return len(saved), operator.length_hint(source)
-    return operator.length_hint(iterator), *iterator.__reduce__()[2:]
-
-
-def _twin(iterator: Any) -> Any:
-    """An iterator at the same position, to take the place of one that cannot be rewound. None if there is none."""
-    if isinstance(iterator, itertools.count):
-        with contextlib.suppress(ValueError):
-            return itertools.count(*ast.literal_eval(f"[{repr(iterator).removeprefix('count(')[:-1]}]"))
-        return None
-    if not isinstance(iterator, itertools.cycle):
-        return copy.copy(iterator)
-    source, saved, is_complete = _parts_of_cycle(iterator)
-    if type(source) not in _SEQUENCE_ITERATORS:
-        return None
-    twin: Any = itertools.cycle(copy.copy(source))
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        twin.__setstate__((list(saved), is_complete))
-    return twin
-
-
-def _parts_of_cycle(cycle: Any) -> tuple[Any, list[Any], bool]:
-    """Raises from Python 3.14 on, where a cycle hides its position."""
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        _, (source,), (saved, is_complete) = cycle.__reduce__()
-    return source, saved, is_complete
-
-
 def _package(cls: type) -> str:
     return str(cls.__module__).partition(".")[0]
-
-
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    for instruction in dis.get_instructions(code):
-        yield from (
-            _instructions(instruction.argval) if isinstance(instruction.argval, types.CodeType) else [instruction]
-        )
-
-
-def _pairs(items: list[Any]) -> Iterator[tuple[Any, Any]]:
-    return zip(items[::2], items[1::2], strict=True)
-
-
-def _subscript(label: str, key: object) -> str:
-    return f"{label}[{key!r}]" if type(key) in _VALUES else f"{label}[...]"
-
-
-def _are_same(now: list[Any], then: list[Any]) -> bool:
-    return len(now) == len(then) and (all(map(operator.is_, now, then)) or all(map(_is_same, now, then)))
-
-
-def _is_same(now: object, then: object) -> bool:
-    return now is then or (type(now) is type(then) and type(now) in _VALUES and now == then)
