@@ -41,9 +41,26 @@ COMPLEX = {
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", COMPLEX)
 def test_conjugates_train_like_eager(name, backend):
+    train_through_conjugates(name, backend, "cpu")
+
+
+@pytest.mark.gpu
+def test_fused_kernels_on_a_gpu_keep_a_conjugates_sign():
+    train_through_conjugates("a conjugate's imaginary part", "inductor", "cuda")
+
+
+def test_a_negated_view_from_outside_is_copied_or_refused():
+    model, negated = torch.nn.Linear(4, 1), torch.randn(4, dtype=torch.complex64).conj().imag
+    step = snugfit.compile(model, (negated,), backend="eager")
+    oracle.assert_same_backward(step, copy.deepcopy(model), negated)
+    with pytest.raises(snugfit.CaptureError, match=r"test_decompositions\.py.*resolve_neg"):
+        snugfit.compile(model, forward=lambda model: model(negated), backend="eager")
+
+
+def train_through_conjugates(name, backend, device):
     def forward(model, x):
         return COMPLEX[name](model(x)).sum()
 
-    model, x = torch.nn.Linear(4, 128), torch.randn(128, 4)  # large enough for segments to be fused
+    model, x = torch.nn.Linear(4, 128, device=device), torch.randn(128, 4, device=device)  # large enough to be fused
     step = snugfit.compile(model, (x,), forward=forward, backend=backend)
     oracle.assert_same_backward(step, copy.deepcopy(model), x, forward=forward)

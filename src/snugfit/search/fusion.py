@@ -11,7 +11,17 @@ from torch import fx
 from snugfit._torch import pytree
 from snugfit.cost.kernels import Costs
 from snugfit.factors import pointwise, reductions
-from snugfit.graph.nodes import aten, family, is_pointwise, is_random, operands, producer, result_specs, spec
+from snugfit.graph.nodes import (
+    aten,
+    family,
+    is_pointwise,
+    is_random,
+    negates_lazily,
+    operands,
+    producer,
+    result_specs,
+    spec,
+)
 from snugfit.graph.schedule import Dataflow
 from snugfit.graph.sizes import has_float_symbol
 
@@ -33,6 +43,8 @@ def is_fusable(op: fx.Node) -> bool:
     if op.meta.get("snapshot") or op.meta.get("unfused"):
         return False
     if any(map(has_float_symbol, pytree.tree_leaves((op.args, op.kwargs)))):  # Inductor would compile for each value
+        return False
+    if any(map(negates_lazily, operands(op))):  # Inductor reads the memory, and would lose the sign
         return False
     tensors = [found for found in (*result_specs(op), *map(spec, operands(op))) if found]
     if any(tensor.dtype.is_complex or tensor.device != tensors[0].device for tensor in tensors):

@@ -273,6 +273,11 @@ class Tracer(TorchFunctionMode):
             source = self._knowledge.source(slot or _CONSTANT, metadata_of(tensor))
             if not log.world.is_alone and source.slot.kind == "parameter":  # as shards are runs of rows
                 source = Source(source.slot, source.metadata.contiguous())
+        if tensor.is_neg() and not source.is_copied:  # a fused kernel would read its memory, and lose the sign
+            raise CaptureError(
+                f"{user_line()}: this line uses a lazily negated tensor from outside the step, such as a conjugate's "
+                "imaginary part. Call resolve_neg() on it beforehand, or take that part inside forward"
+            )
         self.reals[id(tensor)] = found = ~len(log.sources), source.metadata
         log.sources.append(source)
         log.tensors.append(tensor if source.slot is not _CONSTANT else self.arrays.as_it_is_now(tensor))
