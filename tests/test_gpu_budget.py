@@ -123,6 +123,7 @@ def pin_a_large_segment():
     train_on_a_card_of_its_budget(step, batch)
 
 
+@pytest.mark.slow
 def test_segments_from_before_compile_are_counted(at_full_size):
     at_full_size(pin_a_large_segment)
 

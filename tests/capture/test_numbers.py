@@ -88,6 +88,7 @@ def test_rates_that_were_equal_may_part():
     assert len(assert_trains_like_eager(lambda: scheduled(use, rates)).plans) == 3
 
 
+@pytest.mark.slow
 def test_fused_kernels_are_not_compiled_for_a_float():
     def use(y, n):
         return F.softplus(y.tanh() * n, n).cos().exp()

@@ -47,6 +47,7 @@ def test_a_config_reads_the_same_from_windows(tiny, tmp_path):
     assert "2 ranks" in plain["summary"]["axis 0"]
 
 
+@pytest.mark.slow
 def test_the_largest_batch_fits_and_the_next_does_not(tmp_path, monkeypatch):
     (tmp_path / "coupled_model.py").write_text(COUPLED)
     monkeypatch.chdir(tmp_path)
@@ -148,6 +149,7 @@ def test_an_output_does_not_replace_an_input_or_another_output(tiny, tmp_path):
         assert "for another purpose" in command("plan", tiny, *options).stderr
 
 
+@pytest.mark.slow
 def test_calibrate_writes_a_cluster_to_plan_for(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("SNUGFIT_CACHE_DIR", str(tmp_path / "cache"))
     assert "GFLOP/s" in command("calibrate", "--out", tmp_path / "here.json").stdout

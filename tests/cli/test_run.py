@@ -67,6 +67,7 @@ def test_a_run_that_diverges_stops_and_saves_nothing(run, job, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_two_ranks_train_as_one_does_on_the_whole_batch(job, tmp_path, assert_trained_like_eager):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -30,6 +30,7 @@ def test_compile_times_the_machine_once_and_again_if_the_cache_is_damaged(tmp_pa
     assert plan_with_cache(None, tmp_path)[1] == 1
 
 
+@pytest.mark.slow
 def test_when_only_rank_0_has_a_warm_cache_both_run_one_plan(two_ranks, tmp_path):
     two_ranks(plan_with_cache, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["0"]

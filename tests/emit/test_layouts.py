@@ -55,6 +55,7 @@ def test_a_norm_of_one_image_has_the_true_gradient(norm):
     oracle.assert_same_backward(snugfit.compile(model, (x,), backend="eager"), reference, x)
 
 
+@pytest.mark.slow
 def test_a_gradient_penalty_through_group_norm_trains_on_inductor():
     def penalised(model, x):
         x = x.detach().requires_grad_()

@@ -13,6 +13,7 @@ from tests.support import models, oracle, zoo
 LLAMA = zoo.ZOO["llama"]
 
 
+@pytest.mark.slow
 def test_two_hundred_steps_of_random_lengths_need_few_plans():
     model, reference, rng = LLAMA.model(), LLAMA.model(), random.Random(0)
     step = oracle.compile_tight(model, (), zoo.padded_tokens(4, 40), forward=LLAMA.loss, backend="eager")

@@ -152,12 +152,14 @@ def logging_values(mesh, folder, every, ranks_that_log=(0, 1), base=snugfit.hf.T
 
 
 @pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.slow
 def test_a_loss_function_that_reads_the_loss_runs_outside_the_plan_and_counts_each_batch_once(every, tmp_path):
     expected, values, calls, _ = logging_values(None, f"{tmp_path}/plain", every, base=transformers.Trainer)
     found = logging_values(None, f"{tmp_path}/ours", every)
     assert found == (pytest.approx(expected, rel=1e-3), pytest.approx(values, rel=1e-3), calls, 1)
 
 
+@pytest.mark.slow
 def test_all_ranks_leave_the_plan_when_one_reads_the_loss(two_ranks, tmp_path):
     expected, _, calls, _ = logging_values(None, f"{tmp_path}/plain", 3, base=transformers.Trainer)
     first, second = two_ranks(logging_values, f"{tmp_path}/ours", 3, (1,))

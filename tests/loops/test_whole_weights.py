@@ -42,6 +42,7 @@ def train(mesh, numbers, load=None, save=None, shape=None):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_another_mesh_and_on_one_process(two_ranks, four_ranks, tmp_path):
     first = two_ranks(train, [0, 1], None, tmp_path / "a")[0]
     second = four_ranks(train, [2, 3], tmp_path / "a", tmp_path / "b", (2, 2))[0]

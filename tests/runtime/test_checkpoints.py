@@ -76,5 +76,6 @@ def test_damage_or_a_full_disk_that_one_rank_finds_is_raised_by_all(two_ranks, t
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_it_is_raised_on_all_gpus_too(two_gpus, tmp_path):
     two_gpus(refused_by_all, tmp_path)

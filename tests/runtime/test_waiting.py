@@ -97,6 +97,7 @@ def peak_on_a_card_with_skipped_backwards():
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_skipped_backwards_keep_the_budget_on_a_gpu(at_full_size):
     peak, budget = at_full_size(peak_on_a_card_with_skipped_backwards)
     assert peak <= budget

@@ -74,6 +74,7 @@ def random_plan(mesh, name, shape, backend="eager", seed=0):
 
 
 @pytest.mark.parametrize("shape", [(4,), (1, 4), (2, 1, 2)], ids=str)
+@pytest.mark.slow
 def test_four_ranks_in_any_shape(four_ranks, shape):
     four_ranks(random_plan, "experts", shape)
 
