@@ -48,7 +48,7 @@ endif
 $(INSTALLED): pyproject.toml
 	rm -f $@
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install "$(TORCH)" -e ".[dev]"
+	$(BIN)/pip install --no-compile "$(TORCH)" -e ".[dev]"
 	echo "$(TORCH)" > $@
 
 # The mock is written against this release. Compiling all of its Python ahead would take longer than the rest.

@@ -118,6 +118,7 @@ def test_each_optimizer_is_sized(optimizer):
     assert_keeps_its_promise(step, optimizer, batch)
 
 
+@pytest.mark.slow
 def test_a_densenet_is_refused_fitted_or_left_alone():
     model, batch = (
         models.DenseNet(False, layers=6, growth=8),
@@ -149,6 +150,7 @@ def test_a_refusal_points_at_forward_only_when_an_output_is_the_cause():
     assert "forward=" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_a_call_without_gradients_uses_their_room():
     model, batch = llama(4, width=128), text(2, 64)
     step = oracle.compile_tight(model, (), batch, forward=own_loss, optimizer=torch.optim.SGD, backend="eager")

@@ -106,9 +106,8 @@ def test_the_smallest_promise_is_close_to_what_is_allocated(at_full_size):
     assert share >= 0.95
 
 
-@pytest.mark.parametrize(
-    "settings", [pytest.param("max_split_size_mb:128", marks=pytest.mark.slow), "expandable_segments:False"]
-)
+@pytest.mark.parametrize("settings", ["max_split_size_mb:128", "expandable_segments:False"])
+@pytest.mark.slow
 def test_the_users_own_settings_of_the_allocator_stay(settings, at_full_size):
     _, found = at_full_size(keep_a_budget, "small llama", "eager", 1.3, settings)
     assert found["PYTORCH_CUDA_ALLOC_CONF"].startswith(settings)

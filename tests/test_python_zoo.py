@@ -6,9 +6,12 @@ import torch
 from benchmarks.architectures import train_against_eager
 from tests.support.matrix import cases
 
-QUICK = ["llava", "paligemma", "whisper", "sentence-transformers", "monai-unet"]
+QUICK = ["llava", "whisper", "monai-unet"]
 
 
-@pytest.mark.parametrize("architecture", cases([*QUICK, "qwen2_5_vl", "gemma3", "m2m_100", "longformer"], QUICK))
+@pytest.mark.parametrize(
+    "architecture",
+    cases([*QUICK, "paligemma", "sentence-transformers", "qwen2_5_vl", "gemma3", "m2m_100", "longformer"], QUICK),
+)
 def test_trains_like_eager_at_the_smallest_budget(architecture):
     train_against_eager(architecture, "eager", None, torch.float32)

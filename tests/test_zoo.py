@@ -1,7 +1,4 @@
-"""Every model of the zoo trains as it does in eager, within its promise.
-
-`make test` takes each model through one of the ways to train it, and some through evaluation.
-"""
+"""Every model of the zoo trains as it does in eager, within its promise."""
 
 import contextlib
 
@@ -21,10 +18,6 @@ FORCED = {
     "chunked batch": lambda: chunking("batch"),
     "chunked stages": lambda: chunking("stages"),
 }
-
-
-def every_fourth(first):
-    return cases(ZOO, quick=list(ZOO)[first::4])
 
 
 def train_against_eager(mesh, name, checkpoint, plans, shape=(2,)):
@@ -57,32 +50,32 @@ def evaluate_against_eager(mesh, name):
         oracle.assert_close(step(**oracle.own_rows(batch, mesh)), entry.loss(reference, **batch))
 
 
-@pytest.mark.parametrize("name", every_fourth(0))
+@pytest.mark.parametrize("name", cases(ZOO, quick=["gpt2", "resnet", "weight-passed-in"]))
 def test_trains_like_eager(name):
     train_against_eager(None, name, False, ["fastest", "smallest", "chunked stages"])
 
 
-@pytest.mark.parametrize("name", every_fourth(2))
+@pytest.mark.parametrize("name", cases(ZOO, quick=["bert", "called-twice", "u-net"]))
 def test_trains_like_eager_with_checkpoints(name):
     train_against_eager(None, name, True, ["fastest", "smallest", "chunked batch"])
 
 
-@pytest.mark.parametrize("name", every_fourth(1))
+@pytest.mark.parametrize("name", cases(ZOO, quick=["llama", "unused-parameters"]))
 def test_trains_like_eager_on_two_ranks(name, two_ranks):
     two_ranks(train_against_eager, name, False, ["fastest", "frugal"])
 
 
-@pytest.mark.parametrize("name", every_fourth(3))
+@pytest.mark.parametrize("name", cases(ZOO, quick=["vit", "experts", "parameter-on-parent"]))
 def test_trains_like_eager_with_checkpoints_on_two_ranks(name, two_ranks):
     two_ranks(train_against_eager, name, True, ["random"])
 
 
-@pytest.mark.parametrize("name", cases(ZOO, quick=["gpt2", "in-place"]))
+@pytest.mark.parametrize("name", cases(ZOO, quick=["in-place"]))
 def test_trains_like_eager_on_two_by_two_ranks(name, four_ranks):
     four_ranks(train_against_eager, name, False, ["fastest", "random"], (2, 2))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("name", cases(ZOO, quick=["llama", "resnet"]))
+@pytest.mark.parametrize("name", cases(ZOO, quick=["llama"]))
 def test_evaluates_like_eager(name, ranks, two_ranks):
     evaluate_against_eager(None, name) if ranks == 1 else two_ranks(evaluate_against_eager, name)

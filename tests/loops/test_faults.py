@@ -78,6 +78,7 @@ def train_until_a_rank_dies(mesh, marker):
     marker.write_text(str(error.value))
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_other_with_a_clear_error(tmp_path):
     with RankPool(2) as pool:
         pool.send(train_until_a_rank_dies, tmp_path / "error")

@@ -82,7 +82,7 @@ def run(mesh, base, name, folder, resume=None, loss="usual"):
         return [*figures, prediction.metrics["test_loss"], float(prediction.predictions[:, :4].sum())]
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("lora", 1), ("llama", 2)])
+@pytest.mark.parametrize(("name", "ranks"), [pytest.param("lora", 1, marks=pytest.mark.slow), ("llama", 2)])
 def test_it_trains_evaluates_saves_and_resumes_like_the_plain_trainer(name, ranks, two_ranks, tmp_path):
     def ours(*args):
         return (
@@ -104,7 +104,7 @@ def test_it_trains_evaluates_saves_and_resumes_like_the_plain_trainer(name, rank
 @pytest.mark.parametrize(
     ("name", "loss"),
     [
-        ("lora", "smoothed"),
+        pytest.param("lora", "smoothed", marks=pytest.mark.slow),
         ("llama", "own"),
         pytest.param("llama", "function", marks=pytest.mark.slow),
         pytest.param("llama", "logging", marks=pytest.mark.slow),

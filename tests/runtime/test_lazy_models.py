@@ -49,7 +49,10 @@ def zoo_model(mesh, name):
     oracle.assert_same_state(step, reference)
 
 
-@pytest.mark.parametrize("name", ["llama", "lora", pytest.param("resnet", marks=pytest.mark.slow), "lstm"])
+@pytest.mark.parametrize(
+    "name",
+    ["llama", pytest.param("lora", marks=pytest.mark.slow), pytest.param("resnet", marks=pytest.mark.slow), "lstm"],
+)
 def test_a_lazy_model_trains_like_an_eager_one(name, two_ranks):
     zoo_model(None, name)
     two_ranks(zoo_model, name)

@@ -129,6 +129,7 @@ def shared_block_sums_its_gradients(mesh):
     oracle.assert_same_gradients(step, reference)
 
 
+@pytest.mark.slow
 def test_one_block_used_six_times_and_two_forwards_sum_their_gradients(two_ranks):
     shared_block_sums_its_gradients(None)
     two_ranks(shared_block_sums_its_gradients)

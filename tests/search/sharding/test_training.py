@@ -123,6 +123,7 @@ def split_vocabulary(mesh):
         step(**oracle.own_rows(batch | {"x": batch["x"] + 1}, mesh))
 
 
+@pytest.mark.slow
 def test_a_vocabulary_is_split_and_a_word_outside_it_still_raises(two_ranks):
     two_ranks(split_vocabulary)
 
