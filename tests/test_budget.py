@@ -57,7 +57,8 @@ def test_a_deep_llama_fits_ten_budgets_and_never_gets_slower():
     assert plans[0].peak_memory < plans[-1].peak_memory / 2
 
 
-@pytest.mark.parametrize("name", ["gpt2", pytest.param("resnet", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["gpt2", "resnet"])
+@pytest.mark.slow
 def test_inductors_kernels_keep_the_promise_and_the_training(name):
     entry = ZOO[name]
     model, batch = entry.model(dropout=False), entry.batch(16, 48)
@@ -158,6 +159,7 @@ def test_a_call_without_gradients_uses_their_room():
     assert_keeps_its_promise(step, torch.optim.SGD, batch)
 
 
+@pytest.mark.slow
 def test_a_backward_whose_call_had_to_make_room_is_refused_and_training_goes_on():
     model, batch, options = llama(2), text(4, 64), {"forward": own_loss, "backend": "eager"}
     step = oracle.compile_tight(model, (), batch, **options)

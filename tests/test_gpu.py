@@ -38,7 +38,7 @@ def compare(mesh, entry, backend):
     oracle.assert_same_state(step, reference, tolerance=1e-3)
 
 
-@pytest.mark.parametrize("name", cases(ZOO, quick=("gpt2", "resnet", "in-place")))
+@pytest.mark.parametrize("name", cases(ZOO, quick=("gpt2", "in-place")))
 def test_the_zoo_trains_like_eager(name):
     train_like_eager(None, name, "eager")
 

@@ -263,6 +263,7 @@ def move_between_streams():
     assert torch.cuda.max_memory_allocated() <= step.plan.peak_memory
 
 
+@pytest.mark.slow
 def test_other_streams_and_threads_add_no_workspace(at_full_size):
     at_full_size(move_between_streams)
 

@@ -98,7 +98,7 @@ def train_at_random(mesh, name):
             train_against_eager(mesh, name)
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", cases(OPS, quick=[*COMMON, "put a number", "write with gaps"]))
 def test_trains_like_eager_at_the_smallest_budget(name):
     plans = train_against_eager(None, name)
     assert plans <= (1 if name.startswith(("scatter", "put")) else 2)  # as_strided's backward fixes the sizes

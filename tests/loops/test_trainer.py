@@ -104,12 +104,13 @@ def test_it_trains_evaluates_saves_and_resumes_like_the_plain_trainer(name, rank
 @pytest.mark.parametrize(
     ("name", "loss"),
     [
-        pytest.param("lora", "smoothed", marks=pytest.mark.slow),
+        ("lora", "smoothed"),
         ("llama", "own"),
-        pytest.param("llama", "function", marks=pytest.mark.slow),
-        pytest.param("llama", "logging", marks=pytest.mark.slow),
+        ("llama", "function"),
+        ("llama", "logging"),
     ],
 )
+@pytest.mark.slow
 def test_a_loss_that_is_computed_outside_the_model(name, loss, two_ranks, tmp_path):
     expected = run(None, transformers.Trainer, name, f"{tmp_path}/plain", None, loss)
     found = two_ranks(run, snugfit.hf.Trainer, name, f"{tmp_path}/ours", None, loss)[0]

@@ -221,6 +221,7 @@ def test_a_rank_that_waits_in_a_collective_of_its_own_is_an_error(is_async):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_on_nccl_a_rank_that_leaves_early_is_an_error_and_no_watchdog_ends_the_process():
     for outcome in outcomes(one_leaves_and_goes_on, "forward", device="cuda"):
         assert outcome.startswith("RankMismatchError: rank 1 left")

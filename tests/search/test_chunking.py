@@ -153,6 +153,7 @@ def test_rows_that_are_coupled_do_not_run_apart(between, forward):
     oracle.assert_same_backward(step, reference, x, forward=forward)
 
 
+@pytest.mark.slow
 def test_attention_over_one_long_sequence_is_chunked():
     model, batch = ZOO["bert"].model(), ZOO["bert"].batch(1, 500)
     reference = copy.deepcopy(model)

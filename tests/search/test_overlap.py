@@ -142,6 +142,7 @@ def test_weights_stay_gathered_between_micro_batches_and_each_counts(two_ranks, 
     assert two_ranks(micro_batches, False, no_sync)[0] == expected  # a gather and a sum, or the sum alone
 
 
+@pytest.mark.slow
 def test_no_sync_keeps_to_the_smallest_budget(two_ranks):
     assert min(two_ranks(micro_batches, True, True)[0]) >= 2
 

@@ -31,6 +31,7 @@ class Noisy(nn.Dropout):
         return super().forward(x.tanh()) + 0.1 * torch.randn_like(x)
 
 
+@pytest.mark.slow
 def test_backward_sees_the_random_numbers_of_forward_at_ten_budgets():
     model, x, options = (
         models.mlp(*[32] * 9, between=Noisy),

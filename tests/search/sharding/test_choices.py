@@ -41,6 +41,7 @@ def test_few_tokens_give_tensor_parallelism_with_a_split_vocabulary():
     assert "gather(weights" not in plan.code
 
 
+@pytest.mark.slow
 def test_many_tokens_give_data_parallelism_with_sharded_weights():
     plan = llama_plan(Cluster((2,), "cpu"), 32, 1024, words=1000)
     assert share(plan, "by batch") > 95
