@@ -4,16 +4,25 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from snugfit.api import compile, plan, trace
+    from snugfit.api import compile, plan, trace, train_step
     from snugfit.checkpoint_module import CheckpointModule
     from snugfit.cost.cluster import Cluster
     from snugfit.cost.device import Device
     from snugfit.distributed.padding import pad_to_longest
-    from snugfit.errors import BudgetError, CaptureError, PlanError, RankLostError, RankMismatchError, SnugfitError
+    from snugfit.errors import (
+        BudgetError,
+        CaptureError,
+        PartialUpdateError,
+        PlanError,
+        RankLostError,
+        RankMismatchError,
+        SnugfitError,
+    )
     from snugfit.ir.aliases import recompute_param_aliases
     from snugfit.lazy import LazyInitContext
     from snugfit.ops.rule import register_rule
     from snugfit.report.plan import Plan
+    from snugfit.runtime.train_step import TrainStep
     from snugfit.sharding.inspection import Strategy, strategies
 
 __all__ = [
@@ -23,12 +32,14 @@ __all__ = [
     "Cluster",
     "Device",
     "LazyInitContext",
+    "PartialUpdateError",
     "Plan",
     "PlanError",
     "RankLostError",
     "RankMismatchError",
     "SnugfitError",
     "Strategy",
+    "TrainStep",
     "compile",
     "pad_to_longest",
     "plan",
@@ -36,6 +47,7 @@ __all__ = [
     "register_rule",
     "strategies",
     "trace",
+    "train_step",
 ]
 
 # Imported on first use, so that `snugfit --help` need not wait for torch.
@@ -44,6 +56,8 @@ _HOMES = {
     "compile": "snugfit.api",
     "plan": "snugfit.api",
     "trace": "snugfit.api",
+    "train_step": "snugfit.api",
+    "TrainStep": "snugfit.runtime.train_step",
     "LazyInitContext": "snugfit.lazy",
     "pad_to_longest": "snugfit.distributed.padding",
     "Plan": "snugfit.report.plan",

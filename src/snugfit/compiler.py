@@ -16,7 +16,7 @@ from snugfit.capture.state import ModelState
 from snugfit.capture.step_graph import Capture, capture
 from snugfit.codegen.workspace import Workspaces
 from snugfit.cost.kernels import Costs
-from snugfit.cost.resident import Resident
+from snugfit.cost.resident import Resident, parameter_specs
 from snugfit.distributed.ranks import Alone, Ranks
 from snugfit.emit import emit, output_splits
 from snugfit.errors import CaptureError
@@ -29,6 +29,7 @@ from snugfit.progress import Say
 from snugfit.rewrites.channels_last import put_channels_last
 from snugfit.rewrites.embeddings import add_embedding_gradients_in_place
 from snugfit.rewrites.kernel_needs import align_attention_masks, enforce_layouts, tune_matmuls
+from snugfit.rewrites.updates import putting_updates_in_graph
 from snugfit.schedule.param_comm import mark_param_comm
 from snugfit.search import replay, selection, shardings, variants
 from snugfit.search.pareto import ParetoFront
@@ -57,7 +58,7 @@ def compile_step(job: Job, ranks: Ranks | Alone, say: Say) -> Executable:
         say("choosing what to recompute and to chunk")
         selected = selection.select(job.options.room, candidates, stages, verifier)
     if selected.needs > job.options.room:
-        raise refusal(selected.choices.accumulating, job.options)
+        raise refusal(selected.choices.accumulating, job.options, job.request.update)
     say("writing the code")
     executable = emit(job, captured, selected, ranks)
     workspaces.finish()
@@ -83,6 +84,9 @@ def _rewrite(job: Job, step: StepGraph) -> None:
     """Once for each rank's graph that is considered."""
     layouts = [put_channels_last] if job.options.fusing else []
     passes.apply(step, add_embedding_gradients_in_place, *layouts, mark_param_comm)
+    if job.update:
+        costs = job.optimizer.update_costs(parameter_specs(step), job.options.cluster.device)
+        passes.apply(step, putting_updates_in_graph(costs, job.update.needs_norm))
 
 
 def _lower(job: Job, step: StepGraph) -> None:
@@ -93,7 +97,7 @@ def _lower(job: Job, step: StepGraph) -> None:
 
 def _variants(job: Job, sharded: Sharded) -> variants.Schedulers:
     costs = Costs(sharded.cluster, sharded.step.sizes)
-    return variants.schedulers(sharded.step, costs, job.options.fusing, functools.partial(_lower, job))
+    return variants.schedulers(sharded.step, costs, job.options.fusing, functools.partial(_lower, job), job.piecewise)
 
 
 def _schedule(job: Job, sharded: Sharded, resident: Resident) -> ParetoFront:

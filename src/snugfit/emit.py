@@ -16,6 +16,7 @@ from snugfit.explain.breakdown import breakdown, peak_by_kind
 from snugfit.ir import passes
 from snugfit.ir.nodes import Primitive, aten, first, is_backward, result_of, slot_of, storage
 from snugfit.ir.schedule import Step
+from snugfit.ir.step import update_in
 from snugfit.job import Job
 from snugfit.ops.division import Split
 from snugfit.report.plan import Plan
@@ -42,12 +43,12 @@ def emit(job: Job, captured: Capture, selected: Selection, ranks: Ranks | Alone)
         budget=options.budget,
         backend=options.backend,
         recomputed=len(choices.fresh.schedule.recomputed),
-        details=summary.details(selected, cached, source, captured.step.sizes, options.backend),
+        details=summary.details(selected, cached, source, captured.step.sizes, options.backend, request.update),
         record=record,
         anatomy=breakdown(selected),
         code=source.text,
     )
-    names = list(schedules)
+    names, steps = list(schedules), [step for schedule in schedules.values() for step in schedule.steps]
     return Executable(
         plan,
         captured.interface,
@@ -58,6 +59,7 @@ def emit(job: Job, captured: Capture, selected: Selection, ranks: Ranks | Alone)
         needs=max(choices.fresh.needs, selected.needs, cached.peak),
         no_remat_bytes=max(selected.no_remat_bytes, cached.peak),
         input_orders=tuple((each.slot, each.order) for each in request.tape.sources if each.is_copied and each.order),
+        added_in_place=tuple({slot_of(step.ops[0]) for step in steps if step.target is Primitive.GRAD_BUFFER}),
         rows=job.rows,
         shares=sharded.shares,
         output_splits=output_splits(job, captured, sharded.proposal.problem.space) if sharded.proposal else (),
@@ -109,6 +111,7 @@ def _routine(name: str, choice: Choice) -> Routine:
         waiting=timeline.waiting + timeline.resident.inputs,
         accumulating_peak=timeline.peak(accumulating=True),
         gradient_bytes=timeline.resident.gradients,
+        updates=any(update_in(step.ops[0]) for step in steps),
     )
 
 

@@ -38,5 +38,9 @@ class RankLostError(SnugfitError):
     """Another rank has ended, or can no longer be reached."""
 
 
+class PartialUpdateError(SnugfitError):
+    """An earlier step failed when only some of the model's weights had been updated."""
+
+
 class PlanError(SnugfitError):
     """A plan cannot be read, or was asked for something that it was not made to do."""

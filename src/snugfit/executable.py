@@ -31,6 +31,7 @@ class Routine:
     waiting: int  # the bytes that it holds between forward and backward
     accumulating_peak: int
     gradient_bytes: int
+    updates: bool  # whether it also steps the optimizer
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Executable:
     needs: int  # the least room for tensors that it fits in
     no_remat_bytes: int  # the peak of the fastest plan with its sharding
     input_orders: tuple[tuple[Slot, tuple[int, ...]], ...]  # of the dims in memory, for inputs that may need a copy
+    added_in_place: tuple[Slot, ...]  # the weights whose gradients go into `.grad` in pieces
 
     # On a mesh.
     rows: int  # the most that a rank may have

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import torch
 
+from snugfit import _torch
 from snugfit.capture.decompositions import Table, decompositions
 from snugfit.capture.step_graph import Request, source_specs
 from snugfit.cost.optimizer import OptimizerProfile
 from snugfit.ir.placements import WeightDims
+from snugfit.ir.update import UpdateSpec
 from snugfit.options import Options, device_of
 from snugfit.report.record import Record
 
@@ -39,6 +41,20 @@ class Job:
         """A saved plan stands for the example's call only."""
         return self.options.record if self.is_first else None
 
+    @property
+    def update(self) -> UpdateSpec | None:
+        """If the update is a part of the graph."""
+        update = self.request.update
+        return update if update and not update.holds_gradients else None
+
+    @property
+    def piecewise(self) -> frozenset[str]:
+        """The weights whose gradients need never exist whole. A hook must be shown all of one."""
+        if self.update:
+            return self.update.elementwise
+        parameters = self.request.state.parameters.items()
+        return frozenset(name for name, each in parameters if not _torch.hooks_see_gradient(each))
+
     @functools.cached_property
     def decompositions(self) -> Table:
         return decompositions(on_mesh=self.request.batch_dims is not None, eager_draws=not self.options.fusing)
@@ -48,6 +64,5 @@ class Job:
         model, parameters = self.request.model, self.request.state.parameters
         wholes = {slot.name: spec for slot, spec in source_specs(self.request).items() if slot.kind == "parameter"}
         on_gpu = self.options.cluster.device.type == "cuda"
-        return OptimizerProfile(
-            self.options.optimizer, model, parameters, wholes, parameters.keys() & self.trained, on_gpu
-        )
+        trained, is_in_graph = parameters.keys() & self.trained, self.update is not None
+        return OptimizerProfile(self.options.optimizer, model, parameters, wholes, trained, on_gpu, is_in_graph)

@@ -1,5 +1,6 @@
 """The options of `compile`, checked, completed with their defaults, and agreed between ranks."""
 
+import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -195,6 +196,15 @@ def _usable(device: torch.device, held: list[torch.Tensor]) -> int:
     else:
         free = usable_host_memory(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     return free + sum(tensor.nbytes for tensor in held)
+
+
+def check_clipping(max_grad_norm: object, scaler: object) -> None:
+    if isinstance(max_grad_norm, bool) or not isinstance(max_grad_norm, numbers.Real | None):
+        raise TypeError(f"max_grad_norm must be a number or None, not {type(max_grad_norm).__name__}")
+    if max_grad_norm is not None and not float(max_grad_norm) > 0:
+        raise ValueError(f"max_grad_norm must be above 0, not {max_grad_norm}. For no clipping, pass None")
+    if not isinstance(scaler, torch.amp.GradScaler | None):
+        raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}")
 
 
 def _check(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import random
 from unittest import mock
 
+from snugfit.chunking import weights
 from snugfit.schedule import fusion
 from snugfit.search import variants
 from snugfit.search.pareto import ParetoFront, Tier
@@ -46,18 +47,29 @@ def data_parallel():
 
 def chunking(what):
     """The smallest plan that chunks the "batch" or the "stages", or that is "nested", where the model allows one."""
-    tiers, index = variants.tiers, {"batch": 3, "stages": 4, "nested": 5}[what]
+    return only_tier({"nested": "nested stages"}.get(what, f"mixed {what}"))
+
+
+def only_tier(name):
+    """The smallest plan of the tier of that name, or else a plain one."""
+    tiers = variants.tiers
 
     def only(*args):
         found = tiers(*args)
-        candidates = [each for each in found[index].find() if each.accumulating] or list(found[0].find())[-1:]
+        named = (each for tier in found if tier.name == name for each in tier.find())
+        candidates = [each for each in named if each.accumulating] or list(found[0].find())[-1:]
         return [Tier(0, lambda: [min(candidates, key=lambda each: each.peak)])]
 
     return mock.patch.object(variants, "tiers", only)
 
 
+def small_weights_in_pieces():
+    """A tiny model's largest weights are then chunked as a vocabulary's are."""
+    return mock.patch.multiple(weights, _LEAST_BYTES=0, _LEAST_ROWS=2)
+
+
 def without_chunking():
-    rewrites = ("with_chunked_head", "with_chunked_batch", "with_chunked_stages")
+    rewrites = ("with_chunked_weights", "with_chunked_head", "with_chunked_batch", "with_chunked_stages")
     return mock.patch.multiple(variants, **dict.fromkeys(rewrites, lambda *_: None))
 
 

@@ -2,6 +2,7 @@
 # ruff: noqa: F401 (many names are imported for the rest of the package)
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -96,6 +97,11 @@ def runs_hooks_in_backward(tensor: torch.Tensor) -> bool:
     return any(key != _FIRST_HOOK for hooks in gradient_hooks(tensor) for key in hooks)
 
 
+def hooks_see_gradient(tensor: torch.Tensor) -> bool:
+    """The same for the hooks that are given the gradient before it is accumulated."""
+    return any(key != _FIRST_HOOK for key in gradient_hooks(tensor)[0])
+
+
 def hook_first(tensor: torch.Tensor, hook: Callable[[Any], Any]) -> None:
     """Run `hook` before the user's hooks. It replaces the one that an earlier call has given."""
     tensor.register_hook(torch.utils.hooks.unserializable_hook(hook)).remove()  # which leaves the dict attached
@@ -119,6 +125,12 @@ def shard_layout(tensor: torch.Tensor) -> Any:
     """A DTensor's mesh and placements, or None."""
     spec = getattr(tensor, "_spec", None)
     return spec and (spec.mesh, spec.placements)
+
+
+def replicas_of(tensor: torch.Tensor) -> int:
+    """How many ranks hold the same piece of a DTensor."""
+    mesh, placements = shard_layout(tensor) or (None, ())
+    return math.prod(mesh.size(axis) for axis, each in enumerate(placements) if each.is_replicate())  # type: ignore[union-attr]
 
 
 def sharded_like(like: Any, local: torch.Tensor) -> torch.Tensor:

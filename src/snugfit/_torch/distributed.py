@@ -80,6 +80,14 @@ def never_destroy(group: Any) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
 
 
+def accumulates_into(weight: torch.Tensor) -> bool:
+    """Whether the running backward adds to a leaf's `.grad`, as `autograd.grad` does not."""
+    try:
+        return _torch.will_run(torch.autograd.graph.get_gradient_edge(weight).node)
+    except RuntimeError:
+        return False
+
+
 def wants_gradient(node: Any) -> bool:
     """Whether the running backward needs what flows to an autograd node, as one that was given `inputs` may not."""
     try:

@@ -1,19 +1,55 @@
-"""The private parts of torch that running an optimizer on stand-ins needs."""
+"""The private parts of torch that running an optimizer on stand-ins, or in parts, needs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.optim.optimizer import _foreach_supported_types
+from torch.optim.optimizer import _foreach_supported_types, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from snugfit._torch import modes_off
 
 # Where an optimizer keeps the hooks around its step.
 STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
+
+def step_hooks(optimizer: Any) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+    """Those before its step and those after, in order. An optimizer that is not of torch's class runs none."""
+    if STEP_HOOKS[0] not in vars(optimizer):
+        return [], []
+    before, after = (vars(optimizer)[name].values() for name in STEP_HOOKS)
+    return [*_global_optimizer_pre_hooks.values(), *before], [*after, *_global_optimizer_post_hooks.values()]
+
+
+def step_without_hooks(optimizer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """They are taken away, as a subclass's step may call a hooked one."""
+    registries: list[Any] = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    taken = [(each, dict(each)) for each in (*registries, *map(vars(optimizer).get, STEP_HOOKS)) if each]
+    try:
+        for registry, _ in taken:
+            registry.clear()
+        optimizer.step(*args, **kwargs)
+    finally:
+        for registry, hooks in taken:
+            registry.update(hooks)
+
+
+def has_foreign_step(optimizer: Any) -> bool:
+    """Whether `step` has been assigned to by anything but a scheduler, which only notes that it was called."""
+    step = vars(optimizer).get("step")
+    inner = getattr(step, "__wrapped__", None) if hasattr(step, "_wrapped_by_lr_sched") else step
+    return step is not None and inner is not type(optimizer).step
+
+
+def norms_of(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    return torch._foreach_norm(tensors)
+
+
+def scale_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
 
 
 def fake_mode() -> FakeTensorMode:

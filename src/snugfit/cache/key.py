@@ -89,6 +89,8 @@ def _request(job: Job) -> Iterator[object]:
     request = job.request
     yield type(request.model).__name__, source_specs(request), request.form.inputs, request.shapes, request.batch_dims
     yield [(each.requires_grad, lazy.is_lazy(each)) for each in request.state.parameters.values()]
+    update = request.update
+    yield sorted(job.piecewise), update and (update.needs_norm, update.holds_gradients, update.reason)
     yield request.earlier, request.larger_sizes, job.rows, sorted(job.trained), job.held, job.is_first, job.is_world
 
 
@@ -100,6 +102,7 @@ def _options(job: Job) -> Iterator[object]:
         yield _named(options.optimizer)
     except _Foreign:  # a live optimizer, or the user's own, is known by what a trial step shows
         profile = job.optimizer
+        yield profile.update_costs(profile.wholes, options.cluster.device) if job.update else None
         yield (
             replace(profile.whole, reads=[])
             if options.cluster.shape

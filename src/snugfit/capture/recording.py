@@ -42,11 +42,17 @@ class Recording:
 
 
 def record(
-    reading: Reading, specs: Mapping[Slot, Spec], decompositions: Table, is_whole: bool, with_backward: bool
+    reading: Reading,
+    specs: Mapping[Slot, Spec],
+    decompositions: Table,
+    is_whole: bool,
+    with_backward: bool,
+    ends_in_loss: bool = False,
 ) -> Recording:
     """`specs` has all weights and inputs, even those that the tape does not use. Run it in the reading's fake mode.
 
     With `is_whole`, calls stay whole where their ops alone would behave differently under the caller's own autograd.
+    With `ends_in_loss`, only the last of the differentiable outputs will ever get a gradient.
     """
     tape, origins = reading.sites.tape, Origins()
     recorder = Recorder(origins, decompositions)
@@ -64,6 +70,8 @@ def record(
         _refuse_unregistered_weights(tape, results, player.values)
         wanted = {slot: fake for slot, fake in fakes.items() if fake.requires_grad and slot.kind != "constant"}
         differentiable = {index: result for index, result in enumerate(results) if result.requires_grad}
+        if ends_in_loss and differentiable:
+            differentiable = dict([differentiable.popitem()])
         if with_backward and tape.grad_enabled and wanted and differentiable:
             gates = Gates(differentiable)
             if gates.outputs:

@@ -38,6 +38,7 @@ from snugfit.ir.nodes import result_specs
 from snugfit.ir.sizes import Size, Sizes, evaluate, names_in, symbol
 from snugfit.ir.spec import Spec, dense_strides
 from snugfit.ir.step import StepGraph
+from snugfit.ir.update import UpdateSpec
 
 _NEEDS_VALUES = (_torch.DataDependentOutputException, _torch.DynamicOutputShapeException)
 
@@ -55,6 +56,7 @@ class Request:
     earlier: Sequence[Sequence[Number]] = ()  # the numbers of the like tapes that have plans
     larger_sizes: Mapping[int, int] = field(default_factory=dict)  # by site, to plan for
     for_absent_gpu: bool = False  # the tensors are on the CPU, and the graph only says what a GPU would need
+    update: UpdateSpec | None = None  # of a whole training step
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,10 @@ def _capture_at(
     for site, value in probe.values.items():
         reading.values[site] = value
     with _on_fakes(request, reading):
-        recording = record(reading, source_specs(request), decompositions, is_whole=False, with_backward=True)
+        specs, ends_in_loss = source_specs(request), request.update is not None
+        recording = record(
+            reading, specs, decompositions, is_whole=False, with_backward=True, ends_in_loss=ends_in_loss
+        )
         recording = functionalized(recording, decompositions)
     world = reading.world
     condition = world.condition() if is_symbolic else _torch.Condition.equal_to(sizes.values())

@@ -54,9 +54,14 @@ def _in_two_loops(step: StepGraph, cut: Cut, region: Region) -> StepGraph | None
     return step if again is not None and fold_into_loops(step.graph, [(cut, closed), (cut, again)]) else None
 
 
+def last_matmul(step: StepGraph) -> fx.Node | None:
+    """Of forward."""
+    nodes = reversed(step.graph.nodes)
+    return next((node for node in nodes if family(node) in MATMULS and not is_backward(node)), None)
+
+
 def _heads(step: StepGraph) -> Iterator[tuple[Cut, Region]]:
-    forward = [node for node in step.graph.nodes if node.op == "call_function" and not is_backward(node)]
-    matmul = next((node for node in reversed(forward) if family(node) in MATMULS), None)
+    matmul = last_matmul(step)
     if matmul is None:
         return
     half = spec(matmul).numel(step.sizes) // 2

@@ -41,7 +41,9 @@ def _fold(graph: fx.Graph, cut: Cut, region: Region, members: list[fx.Node]) -> 
     loop = Loop(fx.Graph(), cut.whole, tuple(part is Unsplit.PARTIAL for part in outputs.values()), widest)
 
     with graph.inserting_before(members[0]):
-        node = add_call(graph, loop, inputs, tuple(totals.values()), next(op for op in members if not is_view(op)))
+        like = next(op for op in members if not is_view(op))
+        node = add_call(graph, loop, inputs, tuple(totals.values()) or None, like)
+        attrs(node).param_comm = attrs(members[-1]).param_comm  # an update moves with the reduction that it waits for
         attrs(node).position = min(attrs(member).position for member in members)
         items = zip(outputs, add_items(graph, node), strict=True)
         replacements = {value: _cast(item, spec(value).dtype) for value, item in items}

@@ -12,7 +12,17 @@ from snugfit.codegen.kernel import Kernel, op_name
 from snugfit.codegen.layout import block
 from snugfit.codegen.statements import Names, Printer, short, unpacked
 from snugfit.ir.attributes import attrs
-from snugfit.ir.nodes import COLLECTIVES, Primitive, first, gather_key, is_backward, is_random, result_specs, slot_of
+from snugfit.ir.nodes import (
+    COLLECTIVES,
+    UPDATES,
+    Primitive,
+    first,
+    gather_key,
+    is_backward,
+    is_random,
+    result_specs,
+    slot_of,
+)
 from snugfit.ir.schedule import Phase, Schedule, Step
 from snugfit.ir.step import CHUNK, START
 
@@ -67,6 +77,8 @@ class Scope(Printer):
                 yield from (f"{self.targets(op)} = drain(tangents)", "")
         elif step.target is Primitive.GRAD_READY:
             yield f"finished += {self.expression([first(ready) for ready in step.ops])}"
+        elif step.target in (*UPDATES, Primitive.GRAD_BUFFER, Primitive.TOTAL_NORM):
+            yield self._gradient_call(step)
         elif step.body:
             yield from self._loop(step, step.body)
         elif step.fused:
@@ -80,6 +92,17 @@ class Scope(Printer):
         else:
             lines = [line + note for line in self.statements(op, step.in_place)]
             yield from block(f"with {self._rng_context(op)}", lines) if is_random(op) else lines
+
+    def _gradient_call(self, step: Step) -> str:
+        op = step.ops[0]
+        if step.target is Primitive.TOTAL_NORM:
+            return "grads.total_norm()"
+        if step.target is Primitive.GRAD_BUFFER:
+            return f"{self.variable(op)} = grads.buffer({self._path(slot_of(op).name)})"
+        pairs = (f"({self._path(slot_of(each).name)}, {self.expression(first(each))})" for each in step.ops)
+        if step.phase is Phase.MEASURE:
+            return f"grads.measure({', '.join(pairs)})"
+        return f"grads.{step.target.value}({', '.join([*pairs, *map(self.expression, op.args[2:])])})"
 
     def _collective(self, op: fx.Node) -> str:
         line, key = self.assignment(op), gather_key(op)

@@ -11,10 +11,11 @@ from torch import fx
 
 from snugfit.cost.cluster import Cluster
 from snugfit.cost.messages import buffers
-from snugfit.ir.attributes import attrs
+from snugfit.ir.attributes import UpdateCost, attrs
 from snugfit.ir.nodes import (
     COLLECTIVES,
     REDISTRIBUTIONS,
+    UPDATES,
     Primitive,
     arguments,
     aten,
@@ -29,13 +30,17 @@ from snugfit.ir.nodes import (
     spec,
     storage,
 )
-from snugfit.ir.schedule import Step
+from snugfit.ir.schedule import Phase, Step
 from snugfit.ir.sizes import Sizes, evaluate
 from snugfit.ir.spec import channels_last_order
 from snugfit.ir.step import CHUNK, START, Loop
 from snugfit.ops.traits import ATTENTION, ATTENTION_BACKWARD, CONVOLUTIONS, INLINED, LOOKUPS, MATMULS, TRANSCENDENTAL
 
 _TRANSCENDENTAL_COST = 8  # in plain pointwise ops
+_OPTIMIZER_CALLS = 40  # the Python around an optimizer's kernels, in calls of an op
+_PIECE_TENSORS = 16  # its counters, and its tensors that the allocator rounds up
+_NORM_BLOCK = 1 << 16  # the elements for which CUDA's norm of several tensors keeps one partial sum
+_BOOKKEEPING = (Primitive.PAUSE, Primitive.GRAD_READY, Primitive.GRAD_BUFFER, Primitive.TOTAL_NORM)
 LARGE_MATMUL = 1 << 23  # the multiplications from which a matmul is tuned
 MATMUL_BLOCK = 1024  # the rows that a tuned matmul copies, or adds to its result, at a time
 WIDE_MATMUL = 512  # the columns from which copying a transposed left operand pays
@@ -62,7 +67,8 @@ class Costs:
         return Costs(self.cluster, {**self.sizes, CHUNK.name: chunk, START.name: 0}) if chunk else self
 
     def _bytes(self, value: fx.Node) -> int:
-        return 0 if self._is_window(value) else self.device.allocated(spec(value).nbytes(self.sizes))
+        is_borrowed = value.target is Primitive.GRAD_BUFFER or self._is_window(value)
+        return 0 if is_borrowed else self.device.allocated(spec(value).nbytes(self.sizes))
 
     def memory_seconds(self, value: fx.Node) -> float:
         """To write or read a tensor once."""
@@ -91,6 +97,8 @@ class Costs:
         return elements * self.device.element_seconds * (_TRANSCENDENTAL_COST if family(op) in TRANSCENDENTAL else 1)
 
     def step_seconds(self, step: Step) -> float:
+        if step.target in UPDATES:
+            return self._update_seconds(step)
         if not step.fused:
             return sum(map(self.op_seconds, step.ops))
         traffic = sum(map(self.memory_seconds, step.reads + step.writes))
@@ -101,6 +109,8 @@ class Costs:
         if step.fused:
             return self._stored_inside(step.ops, step.writes)
         op = step.ops[0]
+        if op.target in UPDATES:
+            return self._update_workspace(step)
         if op.target in COLLECTIVES:
             return sum(self._buffer_bytes(each, len(step.ops) > 1) for each in step.ops)
         if attrs(op).tuned:
@@ -118,6 +128,28 @@ class Costs:
     def unfused_workspace(self, step: Step) -> int:
         """The most that a segment can take: every tensor inside it at once."""
         return sum(self.bytes(value) for op in step.ops for value in results(op) if value and value not in step.writes)
+
+    def _update_seconds(self, step: Step) -> float:
+        if step.phase is Phase.MEASURE:
+            return 4 * self.device.call_seconds + sum(self.memory_seconds(first(op)) for op in step.ops)
+        shares = map(self._update_share, step.ops)
+        return _OPTIMIZER_CALLS * self.device.call_seconds + sum(cost.seconds * share for cost, share in shares)
+
+    def _update_workspace(self, step: Step) -> int:
+        """A `foreach` optimizer holds the temporaries of all the weights at once."""
+        if step.phase is Phase.MEASURE:
+            blocks = max(spec(first(op)).numel(self.sizes) for op in step.ops) // _NORM_BLOCK + 1
+            return (len(step.ops) + 2) * (self.device.allocated(8) + 8 * blocks)
+        # In the first step a piece makes its own state, which is then copied into the whole weight's.
+        makes_state = step.target is Primitive.UPDATE_ROWS
+        shares = map(self._update_share, step.ops)
+        needed = math.ceil(sum((cost.temporaries + cost.state * makes_state) * share for cost, share in shares))
+        return needed + _PIECE_TENSORS * self.device.allocated(8) * makes_state
+
+    def _update_share(self, op: fx.Node) -> tuple[UpdateCost, float]:
+        cost = attrs(op).update_cost
+        assert cost
+        return cost, spec(first(op)).nbytes(self.sizes) / max(cost.nbytes, 1)
 
     def _is_window(self, value: fx.Node) -> bool:
         """Whether it is a chunk that lies in one run of its tensor's memory, and so needs no copy."""
@@ -162,7 +194,7 @@ class Costs:
     def _bytes_moved(self, op: fx.Node) -> list[int]:
         read = [spec(operand).nbytes(self.sizes) for operand in operands(op)]
         written = [found.nbytes(self.sizes) if found else 0 for found in result_specs(op)]
-        if op.target in (Primitive.PAUSE, Primitive.GRAD_READY) or self._is_window(op):
+        if op.target in _BOOKKEEPING or self._is_window(op):
             return [0] * len(read + written)
         if op.target is Primitive.PUT:
             return [0, 2 * read[1], 0]
@@ -172,7 +204,7 @@ class Costs:
 
     def _compute_seconds(self, op: fx.Node) -> float:
         device = self.device
-        if op.target in (Primitive.PAUSE, Primitive.GRAD_READY, Primitive.TAKE):
+        if op.target in (*_BOOKKEEPING, Primitive.TAKE):
             return 0.0
         if isinstance(op.target, Loop):
             inner = self.in_chunk(evaluate(op.target.extent, self.sizes))

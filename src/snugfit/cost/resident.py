@@ -17,6 +17,7 @@ from snugfit.ops.traits import MATMULS
 _HEAP = 1 * MIB  # tensors rounded up to pages, their Python objects, and oneDNN's descriptors
 _BLAS = 2 * MIB  # each thread's packed panels. oneDNN, which has the 16-bit products, uses torch's allocator
 _GLOO = 4 * MIB  # its requests, and its threads' heaps
+_NORM_SCALARS = 12  # the total norm, the loss's scale, and what follows from them
 _SMALL_STEP, _RAMP = 16 * MIB, 16  # above that size, a byte of scratch comes with each 16 of tensors
 
 
@@ -44,7 +45,7 @@ class Training(NamedTuple):
 def training_cost(optimizer: OptimizerProfile, device: Device) -> Training:
     cost = optimizer.cost(optimizer.wholes, replace(device, call_seconds=0.0))
     size = max(sum(optimizer.wholes[name].nbytes({}) for name in optimizer.trained), 1)
-    return Training(1 + cost.state / size, cost.seconds / size)
+    return Training((not optimizer.is_in_graph) + cost.state / size, cost.seconds / size)
 
 
 def resident_memory(step: StepGraph, costs: Costs, form: CallForm, optimizer: OptimizerProfile) -> Resident:
@@ -63,7 +64,12 @@ def resident_memory(step: StepGraph, costs: Costs, form: CallForm, optimizer: Op
         optimizer=optimizer.cost(parameter_specs(step), costs.device),
         reserve=costs.device.reserve,
     )
-    return replace(resident, reserve=resident.reserve + _library_scratch(step, costs, resident))
+    resident = replace(resident, reserve=resident.reserve + _library_scratch(step, costs, resident))
+    if not optimizer.is_in_graph:
+        return resident
+    # The schedule then has the gradients and the optimizer's work, like any other tensors and ops.
+    scalars = _NORM_SCALARS * costs.device.allocated(8 * costs.cluster.size)
+    return replace(resident, gradients=0, optimizer=OptimizerCost(resident.optimizer.state + scalars))
 
 
 def _library_scratch(step: StepGraph, costs: Costs, resident: Resident) -> int:

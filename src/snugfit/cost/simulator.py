@@ -59,6 +59,8 @@ def simulate(schedule: Schedule, costs: Costs, resident: Resident, workspace: Wo
     seconds, live, ready_gradients = [], [], []
     weight_gradients = input_gradients = waiting = returned = 0
     for step, step_seconds, worst, held in _walk(schedule, costs, workspace):
+        if step.target is Primitive.GRAD_BUFFER:
+            weight_gradients += costs.bytes(first(step.ops[0]))
         seconds.append(step_seconds)
         live.append(worst + input_gradients + rng_states)
         ready_gradients.append(weight_gradients)
@@ -97,7 +99,7 @@ def _walk(schedule: Schedule, costs: Costs, workspace: Workspace | None) -> Iter
 
 def _loop(step: Step, costs: Costs, workspace: Workspace | None) -> tuple[float, int]:
     """Its time, and what it holds beside its results. Many schedules share a loop, so the answer is cached."""
-    key = step.target, step.chunk, workspace
+    key = step.target, step.chunk, step.phase, workspace
     if key not in costs.loops:
         assert step.body
         _, seconds, worst, _ = zip(*_walk(step.body, costs.in_chunk(step.chunk), workspace), strict=True)

@@ -45,7 +45,8 @@ def peak_by_kind(choice: Choice, with_kept: int = 0) -> dict[str, int]:
 def largest_tensors(choice: Choice) -> list[TensorRow]:
     """Of the activations at the peak."""
     index, rows = _peak_step(choice), dict[tuple[object, ...], TensorRow]()
-    values = [] if index is None else choice.schedule.live_values(index)
+    gradients = {each.value for each in choice.gradient_lives}
+    values = [] if index is None else [each for each in choice.schedule.live_values(index) if each not in gradients]
     for value in sorted(values, key=choice.costs.bytes, reverse=True):
         op = producer(value)
         what = "an output's gradient" if op.target is Primitive.PAUSE else family(op).__name__
@@ -64,14 +65,24 @@ def _peak_step(choice: Choice) -> int | None:
 
 def _by_kind(choice: Choice, index: int | None) -> dict[str, int]:
     timeline, resident = choice.timeline, choice.timeline.resident
+    waiting, stepping = (0, 0) if index is None else _in_updates(choice, index)
+    held = resident.gradients if index is None or choice.accumulating else timeline.ready_gradients[index]
     return {
         "weights": resident.weights,
         "optimizer state": resident.optimizer.state,
         "inputs and reserve": resident.inputs + resident.reserve,
-        "gradients": resident.gradients if index is None or choice.accumulating else timeline.ready_gradients[index],
-        "activations": timeline.returned if index is None else timeline.live[index],
-        "optimizer temporaries": resident.optimizer.temporaries if index is None else 0,
+        "gradients": held + waiting,
+        "activations": timeline.returned if index is None else timeline.live[index] - waiting - stepping,
+        "optimizer temporaries": resident.optimizer.temporaries if index is None else stepping,
     }
+
+
+def _in_updates(choice: Choice, index: int) -> tuple[int, int]:
+    """Of what the graph holds at a step: the gradients that wait for their updates, and the optimizer's temporaries."""
+    step, costs = choice.schedule.steps[index], choice.costs
+    stepping = costs.workspace(step) if step.target is Primitive.UPDATE else 0
+    waiting = sum(costs.bytes(each.value) for each in choice.gradient_lives if each.start <= index <= each.stop)
+    return min(waiting, choice.timeline.live[index] - stepping), stepping
 
 
 def _timeline(choice: Choice) -> tuple[list[float], dict[str, list[int]]]:

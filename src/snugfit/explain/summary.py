@@ -7,10 +7,12 @@ from snugfit.codegen.program import Source
 from snugfit.cost.simulator import total_bytes
 from snugfit.errors import BudgetError
 from snugfit.explain.breakdown import collapsed, largest_tensors, peak_by_kind
+from snugfit.explain.gradients import describe_gradients
 from snugfit.explain.sharding import describe
 from snugfit.ir.attributes import attrs
 from snugfit.ir.nodes import aten, family, is_backward
 from snugfit.ir.sizes import Sizes, evaluate
+from snugfit.ir.update import UpdateSpec
 from snugfit.ops.traits import MATMULS
 from snugfit.options import Options
 from snugfit.search.gather_cache import CachedGathers
@@ -21,9 +23,12 @@ from snugfit.units import format_bytes
 _LARGEST_SHOWN = 4
 
 
-def details(selected: Selection, kept: CachedGathers, source: Source, sizes: Sizes, backend: str) -> dict[str, str]:
+def details(
+    selected: Selection, kept: CachedGathers, source: Source, sizes: Sizes, backend: str, update: UpdateSpec | None
+) -> dict[str, str]:
     return (
         _schedules(selected.choices, kept, sizes)
+        | describe_gradients(selected.choices.accumulating, update)
         | describe(selected.sharded, selected.choices.fresh, kept)
         | {"backend": f"{backend}, {len(source.segments)} distinct segments" if source.segments else backend}
     )
@@ -68,7 +73,7 @@ def _loops(choice: Choice) -> list[str]:
     ]
 
 
-def refusal(smallest: Choice, options: Options) -> BudgetError:
+def refusal(smallest: Choice, options: Options, update: UpdateSpec | None) -> BudgetError:
     needs, has_forward = options.allowance.budget_for(smallest.needs), options.forward is not None
     given = format_bytes(options.budget) + ("" if options.budget == options.asked else " that are usable on the device")
     lines = [
@@ -91,6 +96,8 @@ def refusal(smallest: Choice, options: Options) -> BudgetError:
             f"The outputs take {format_bytes(timeline.returned)}, and their gradients as much again. If only the loss "
             f"is needed, {'let' if has_forward else 'pass'} {example}, so that the rest need never exist whole."
         )
+    if update and update.holds_gradients:
+        lines.append(f"All gradients must exist at once, since {update.reason}.")
     if needs > smallest.needs:
         lines.append(f"Of what it needs, {format_bytes(needs - smallest.needs)} is for fragmentation on the GPU.")
     return BudgetError("\n".join(lines), needs, peak_by_kind(smallest))
@@ -103,7 +110,8 @@ def _breakdown(choice: Choice, with_kept: int = 0) -> str:
 
 def _recomputation(choice: Choice) -> str:
     ops = choice.schedule.recomputed
-    loops = sum(bool(step.body and step.backward and is_backward(step.ops[0])) for step in choice.schedule.steps)
+    again = [step for step in choice.schedule.steps if step.body and step.backward and is_backward(step.ops[0])]
+    loops = sum(bool(step.writes) for step in again)
     notes = [f"each chunk of {loops} loops"] * bool(loops)
     notes += ["nested"] * any(step.place.role == "nested_remat" for step in choice.schedule.steps)
     if not ops:

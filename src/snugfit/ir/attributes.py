@@ -30,6 +30,15 @@ class ParamComm(NamedTuple):
     number: int  # among the marked ops of that weight
 
 
+class UpdateCost(NamedTuple):
+    """What the optimizer's step takes for one weight."""
+
+    nbytes: int  # of the weight
+    state: int
+    temporaries: int
+    seconds: float
+
+
 @dataclass(slots=True)
 class Attributes:
     # Where it comes from. A backward node has the origin of the forward op that it serves.
@@ -44,6 +53,7 @@ class Attributes:
     spec: Spec | tuple[Spec | None, ...] | None = None  # a tuple for several results, with None for any but tensors
     slot: Slot | None = None  # of a placeholder
     no_grad: bool = False  # it was recorded with gradients off
+    update_cost: UpdateCost | None = None  # of an update, if it were for all of its weight
 
     # What passes have decided.
     snapshot: bool = False  # it copies a placeholder before that is changed, so it is never moved or repeated

@@ -20,6 +20,10 @@ class Primitive(enum.Enum):
 
     PAUSE = "pause"  # (outputs): returns to the caller, and resumes with the outputs' gradients
     GRAD_READY = "grad_ready"  # (gradient, slot): gives a finished gradient to autograd
+    GRAD_BUFFER = "buffer"  # (weight, slot): what a loop adds that weight's gradient to. It is `.grad` if it can be
+    UPDATE = "update"  # (gradient, slot): steps the optimizer on that weight, and may overwrite the gradient
+    UPDATE_ROWS = "update_rows"  # (piece of a gradient, slot, start): the same for some of its rows
+    TOTAL_NORM = "total_norm"  # (): all gradients have been measured, and no update may come before it
     TAKE = "take"  # (tensor, dim, outer, whole, start, count, order): a piece of a dim
     PUT = "put"  # (tensor, piece, dim, outer, whole, start, count): the reverse, in place
     # Each of these converts one tensor along one axis of a mesh. `Collectives` has their keywords.
@@ -40,6 +44,8 @@ class Primitive(enum.Enum):
 
 COLLECTIVES = {Primitive.ALL_GATHER, Primitive.ALL_REDUCE, Primitive.REDUCE_SCATTER, Primitive.ALL_TO_ALL}
 REDISTRIBUTIONS = COLLECTIVES | {Primitive.OWN_SHARD, Primitive.OWN_TERM}
+UPDATES = {Primitive.UPDATE, Primitive.UPDATE_ROWS}
+GRADIENT_SINKS = UPDATES | {Primitive.GRAD_READY}
 ADDRESSES_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
@@ -116,7 +122,7 @@ def result_of(value: fx.Node) -> tuple[fx.Node, int]:
 
 
 def slot_of(node: fx.Node) -> Slot:
-    """The slot that fills a placeholder, or whose gradient a `GRAD_READY` node gives to autograd."""
+    """The slot that fills a placeholder, or whose gradient a node such as `GRAD_READY` is about."""
     return attrs(node).slot or cast(Slot, node.args[1])
 
 

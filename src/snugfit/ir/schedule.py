@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from torch import fx
 
@@ -37,6 +37,9 @@ class Dataflow:
         return [self.writer[value], *(reader for reader in self.readers[value] if not is_backward(reader))]
 
 
+Role: TypeAlias = Literal["", "param_comm", "nested_remat", "second_pass", "update"]  # why it is apart from its layer
+
+
 class Place(NamedTuple):
     """Where in a schedule a step runs. No segment is fused across two places, so equal layers get equal code."""
 
@@ -44,13 +47,14 @@ class Place(NamedTuple):
     block: int  # the unit of recomputation
     layer: str  # the path of the repeated layer, if any
     region: tuple[int, ...]  # in backward, the user's checkpoint, if it lies inside another
-    role: Literal["", "param_comm", "nested_remat"] = ""  # why it runs apart from the rest of its layer, if it does
+    role: Role = ""
 
 
 class Phase(enum.Enum):
     NOW = "now"
     START = "start"  # a bucket of collectives is sent off, and its results are allocated
     WAIT = "wait"  # they have arrived, and its arguments may be freed
+    MEASURE = "measure"  # an update only adds its gradient to the total norm. It runs again once that is known
 
 
 class Call(NamedTuple):

@@ -33,7 +33,7 @@ class StepGraph:
 
     @property
     def has_backward(self) -> bool:
-        return bool(self.calls(Primitive.GRAD_READY))
+        return bool(self.calls(Primitive.GRAD_READY) or self.calls(Primitive.UPDATE))
 
     @property
     def is_large(self) -> bool:
@@ -61,7 +61,8 @@ class StepGraph:
 class Loop:
     """An op that runs `body` once for each chunk of a factor of size `extent`.
 
-    The body's placeholders are the node's arguments and then its results, which the body fills or adds to.
+    The body's placeholders are the node's arguments and then its results, which the body fills or adds to. A loop over
+    the rows of a weight has no results.
     """
 
     body: fx.Graph
@@ -72,6 +73,13 @@ class Loop:
 
     def __call__(self) -> None:
         raise AssertionError("fx wants callable targets, but only generated code runs a graph")
+
+
+def update_in(op: fx.Node) -> fx.Node | None:
+    """The node that updates a weight: the op itself, or one in its loop."""
+    if isinstance(op.target, Loop):
+        return next(iter(op.target.body.find_nodes(op="call_function", target=Primitive.UPDATE_ROWS)), None)
+    return op if op.target is Primitive.UPDATE else None
 
 
 def _outline(node: fx.Node, numbers: dict[fx.Node, int]) -> str:

@@ -23,7 +23,7 @@ def verify(step: StepGraph) -> Iterator[str]:
     for node in step.graph.nodes:
         if not is_backward(node) and any(map(is_backward, node.all_input_nodes)):
             yield f"{node} is in forward, and reads a result of backward"
-    owners, ready = step.placeholders, step.calls(Primitive.GRAD_READY)
+    owners, ready = step.placeholders, [*step.calls(Primitive.GRAD_READY), *step.calls(Primitive.UPDATE)]
     yield from (f"{slot.name} has {n} gradients" for slot, n in Counter(map(slot_of, ready)).items() if n > 1)
     for node in ready:
         gradient, owner = spec(first(node)).at(step.sizes), spec(owners[slot_of(node)]).at(step.sizes)

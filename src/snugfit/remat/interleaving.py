@@ -6,7 +6,7 @@ from torch import fx
 
 from snugfit.cost.kernels import Costs
 from snugfit.ir.edit import reachable
-from snugfit.ir.nodes import Primitive, family, is_backward, is_pointwise, is_random
+from snugfit.ir.nodes import GRADIENT_SINKS, family, is_backward, is_pointwise, is_random
 from snugfit.ir.schedule import Dataflow
 from snugfit.ops.traits import CHEAP_TO_RECOMPUTE
 from snugfit.remat.user_checkpoints import is_hidden_in
@@ -40,7 +40,7 @@ class Recomputer:
         for op in ops:
             for due in sorted(reachable([op], self._missing), key=self._flow.index.__getitem__):
                 self._last_read |= dict.fromkeys(self._sources(due), self._clock)
-                if not (due in self._fusable or due.target is Primitive.GRAD_READY or _is_light(due)):
+                if not (due in self._fusable or due.target in GRADIENT_SINKS or _is_light(due)):
                     self._clock += 1
                 yield due
 

@@ -22,6 +22,8 @@ class ScheduleRecord:
     reach: dict[int, int]
     depths: dict[int, int]
     drops_skips: bool
+    gradients: tuple[float, bool, bool] = (0.0, False, False)
+    prompt: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

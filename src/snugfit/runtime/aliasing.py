@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from torch import Tensor
 
-from snugfit import _torch
+from snugfit import _torch, lazy
 from snugfit.capture.tape.log import Log
 from snugfit.errors import PlanError
 
@@ -24,6 +24,23 @@ def refuse_overlapping_writes(log: Log) -> None:
                     f"forward changes {_name(log, place)} in place, and also uses {_name(log, other)}, which shares "
                     "its memory. A plan cannot follow that: use a clone, or take the view inside forward"
                 )
+
+
+def shares_a_trained_weight(log: Log) -> bool:
+    """Whether the update of a weight would change another tensor, which backward may have yet to read."""
+    tensors = [_torch.local_shard(each) for each in log.tensors]
+    sharing = defaultdict(list)
+    for place, tensor in enumerate(tensors):
+        if not lazy.is_lazy(tensor):
+            sharing[_torch.storage_id(tensor)].append(place)
+    return any(
+        other != place and _overlap(tensors[place], tensors[other])
+        for places in sharing.values()
+        if len(places) > 1
+        for place in places
+        if log.sources[place].slot.kind == "parameter" and log.sources[place].metadata.requires_grad
+        for other in places
+    )
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:

@@ -29,6 +29,7 @@ from snugfit.ir.attributes import Slot
 from snugfit.ir.sizes import Sizes
 from snugfit.ir.spec import Spec
 from snugfit.runtime import blas
+from snugfit.runtime.gradient_buffers import GradientBuffers
 from snugfit.runtime.hooks import skip_hooks_without_gradient
 from snugfit.runtime.program import Program
 from snugfit.runtime.saved import SavedTensors
@@ -49,7 +50,9 @@ class Run:
         collectives: Any,
         ranks: Ranks | None,
         number: int,
+        grads: object = None,
     ) -> None:
+        """`grads` serves the generated code, which by default needs only a `buffer`."""
         self.routine, self.interface, self.number, self._ranks = routine, program.executable.interface, number, ranks
         self.is_waiting = False
         self.eviction: BudgetError | None = None
@@ -74,8 +77,17 @@ class Run:
                 constants[slot.index] = memory
             else:
                 weights[slot.name] = memory
+        self._buffers = GradientBuffers(tensors, self._reached)
         self._code: Iterator[Any] = program.generators[routine.name](
-            weights, inputs, constants, self._tangents, self._finished, draws, collectives, **sizes
+            weights,
+            inputs,
+            constants,
+            self._tangents,
+            self._finished,
+            draws,
+            collectives,
+            grads or self._buffers,
+            **sizes,
         )
 
     def forward(self, device: torch.device, finds_gradients: bool) -> Sequence[Any]:
@@ -83,10 +95,12 @@ class Run:
         blas.make_room(device)
         with torch.no_grad():
             outputs = [out.detach() if isinstance(out, Tensor) else out for out in resume(self._code)]
-        if not self.routine.stages:
+        if not (self.routine.stages or self.routine.updates):
+            return outputs
+        self._output_specs = [Spec.of(out) if isinstance(out, Tensor) else None for out in outputs]
+        if self.routine.updates:
             return outputs
         self.is_waiting = True
-        self._output_specs = [Spec.of(out) if isinstance(out, Tensor) else None for out in outputs]
         for index in self.routine.watched_outputs:
             self._memory[index] = outputs[index].detach()
         self._saved = SavedTensors(self.routine, self._memory)
@@ -114,6 +128,7 @@ class Run:
         self._code = iter(())  # `close` would not free the generator's tensors on Python 3.12.3
         self._tangents.clear()
         self._finished.clear()
+        self._buffers.release()
         self.is_waiting, self._saved, self._tensors, self._memory = False, None, {}, {}
 
     def receive(self, tangents: Sequence[Tensor | None]) -> None:
@@ -181,15 +196,20 @@ class Run:
         gradients = [self._gradient(slot, local) for slot, local in zip(slots, self._finished, strict=True)]
         self._finished.clear()
         if stage == len(self.routine.stages) - 1:
-            resume(self._code)
-            self.release()
-            if self.on_finish:
-                self.on_finish()
+            self._run_to_the_end()
         return gradients
+
+    def _run_to_the_end(self) -> None:
+        resume(self._code)
+        self.release()
+        if self.on_finish:
+            self.on_finish()
 
     def _gradient(self, slot: Slot, local: Tensor) -> Tensor | None:
         if self.deliver and slot in self.interface.late_outputs:
             self.deliver(self.interface.late_outputs[slot], local)
+            return None
+        if self._buffers.was_added(slot):
             return None
         if slot not in self._reached:
             skip_hooks_without_gradient(self._tensors[slot])

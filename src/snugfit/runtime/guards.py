@@ -49,6 +49,11 @@ class Match(NamedTuple):
         sources = take.log.tensors
         return {slot: sources[place] for slot, place in self.places.items()} | self.constants
 
+    def hides_gradient_from_hook(self, take: Take) -> bool:
+        """Whether a weight whose gradient goes straight into `.grad` has been given a hook since."""
+        slots = self.program.executable.added_in_place
+        return any(_torch.hooks_see_gradient(take.log.tensors[self.places[slot]]) for slot in slots)
+
 
 class _Candidate(NamedTuple):
     """A program that serves the takes of some outline, if it holds for their numbers."""

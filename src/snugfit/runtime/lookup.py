@@ -44,9 +44,12 @@ class Compiler(Protocol):
 
 
 class ProgramLookup:
-    def __init__(self, caller: Caller, ranks: Ranks | None, compiler: Compiler, kept: GatherCache) -> None:
+    def __init__(
+        self, caller: Caller, ranks: Ranks | None, compiler: Compiler, kept: GatherCache, plans: list[Plan]
+    ) -> None:
+        """Each new plan is added to `plans`."""
         self._caller, self._ranks, self._compiler, self._kept = caller, ranks, compiler, kept
-        self.programs, self.plans = Programs(), list[Plan]()
+        self.programs, self.plans = Programs(), plans
         self._output_splits: dict[Hashable, list[OutputSplits]] = {}  # those of no program, by a tape's outline
 
     def find(self, situation: Situation, take: Take) -> Match:
@@ -93,7 +96,7 @@ class ProgramLookup:
         return [split and (split.dim, evaluate(split.outer, formulas.values(tape.numbers))) for split in splits]
 
     def _match(self, take: Take, rows: tuple[int, ...]) -> Match | None:
-        matches = self.programs.matches(take, rows)
+        matches = [each for each in self.programs.matches(take, rows) if not each.hides_gradient_from_hook(take)]
         if self._ranks:
             return _agreed_match(matches, take, self._ranks)
         return matches[0] if matches else None
@@ -122,7 +125,8 @@ class ProgramLookup:
 
     def _request(self, situation: Situation, tape: Tape) -> Request:
         caller = self._caller
-        return Request(caller.model, caller.state, situation.call.form, situation.shapes, tape, situation.dims)
+        form, shapes, dims = situation.call.form, situation.shapes, situation.dims
+        return Request(caller.model, caller.state, form, shapes, tape, dims, update=situation.update)
 
 
 def _agreed_match(matches: Sequence[Match], take: Take, ranks: Ranks) -> Match | None:

@@ -18,13 +18,10 @@ from snugfit.runtime.dispatch import Dispatcher
 _SHARED = (*_torch.REGISTRIES, "_non_persistent_buffers_set")
 
 
-class CompiledModule(nn.Module):
-    """Runs the model's step by plan. It shares the model's parameters, buffers, children and mode."""
+class Planned:
+    """What a compiled module and a whole training step have in common."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        super().__init__()
-        vars(self).update({name: vars(dispatcher.model)[name] for name in _SHARED}, _dispatcher=dispatcher)
-        del vars(self)["training"]  # so that it is the model's
+    _dispatcher: Dispatcher
 
     @property
     def plan(self) -> Plan:
@@ -35,6 +32,28 @@ class CompiledModule(nn.Module):
     def plans(self) -> list[Plan]:
         """Every plan made so far, oldest first."""
         return list(self._dispatcher.plans)
+
+    def gathered(self) -> contextlib.AbstractContextManager[None]:
+        """A context without gradients, in which the model itself has plain weights, for evaluation and `generate`."""
+        return self._dispatcher.gathered()
+
+    def full_state_dict(self, scratch: str | os.PathLike[str] | None = None) -> dict[str, Tensor]:
+        """The model's plain weights on rank 0's CPU, and an empty dict on other ranks. All ranks must call it.
+
+        On a mesh they are backed by an unnamed file in the folder `scratch`, by default the system's temporary one.
+        """
+        from snugfit.distributed import whole_weights  # importing DTensor takes a second
+
+        return whole_weights.full_state_dict(self._dispatcher.model, self._dispatcher.ranks, scratch)
+
+
+class CompiledModule(Planned, nn.Module):
+    """Runs the model's step by plan. It shares the model's parameters, buffers, children and mode."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__()
+        vars(self).update({name: vars(dispatcher.model)[name] for name in _SHARED}, _dispatcher=dispatcher)
+        del vars(self)["training"]  # so that it is the model's
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._dispatcher.run(Call.of(args, kwargs))
@@ -47,19 +66,6 @@ class CompiledModule(nn.Module):
         """
         self._dispatcher.kept.is_wanted = True
         yield
-
-    def gathered(self) -> contextlib.AbstractContextManager[None]:
-        """A context without gradients, in which the model itself has plain weights, for evaluation and `generate`."""
-        return self._dispatcher.gathered()  # type: ignore[no-any-return]
-
-    def full_state_dict(self, scratch: str | os.PathLike[str] | None = None) -> dict[str, Tensor]:
-        """The model's plain weights on rank 0's CPU, and an empty dict on other ranks. All ranks must call it.
-
-        On a mesh they are backed by an unnamed file in the folder `scratch`, by default the system's temporary one.
-        """
-        from snugfit.distributed import whole_weights  # importing DTensor takes a second
-
-        return whole_weights.full_state_dict(original(self), self._dispatcher.ranks, scratch)
 
     def train(self, mode: bool = True) -> Self:
         original(self).train(mode)

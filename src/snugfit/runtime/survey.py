@@ -11,11 +11,13 @@ from snugfit.capture.calling import OneDevice
 from snugfit.capture.tape.log import World
 from snugfit.distributed.gather_cache import GatherCache
 from snugfit.distributed.ranks import Occasion, Ranks
+from snugfit.ir.update import UpdateSpec
 from snugfit.runtime.batch import LocalBatch
 from snugfit.runtime.joining import OnMesh
 from snugfit.runtime.waiting import Held
 
 _ONE_DEVICE = OneDevice()
+_ACCUMULATED = "they are accumulated"
 
 
 class Situation(NamedTuple):
@@ -28,6 +30,7 @@ class Situation(NamedTuple):
     world: World
     has_gradients: bool
     held: Held  # by earlier calls that wait for their backward
+    update: UpdateSpec | None  # of a whole training step
 
     def without_empty_ranks(self) -> "Situation":
         """For an example, whose plan must serve a row on each rank."""
@@ -41,27 +44,37 @@ def any_has_gradient(parameters: Mapping[str, Tensor]) -> bool:
     return any([parameter.grad is not None for parameter in parameters.values()])  # noqa: C419
 
 
-def alone(call: Call, parameters: Mapping[str, Tensor], held: Held) -> Situation:
-    return Situation(call, call.shapes, None, (), _ONE_DEVICE, any_has_gradient(parameters), held)
+def alone(call: Call, parameters: Mapping[str, Tensor], held: Held, update: UpdateSpec | None) -> Situation:
+    has_gradients = any_has_gradient(parameters)
+    update = update.holding(_ACCUMULATED) if update and has_gradients else update
+    return Situation(call, call.shapes, None, (), _ONE_DEVICE, has_gradients, held, update)
 
 
 def on_mesh(
-    call: Call, parameters: Mapping[str, Tensor], held: Held, ranks: Ranks, batch_dims: BatchDims, kept: GatherCache
+    call: Call,
+    parameters: Mapping[str, Tensor],
+    held: Held,
+    update: UpdateSpec | None,
+    ranks: Ranks,
+    batch_dims: BatchDims,
+    kept: GatherCache,
 ) -> Situation:
     """The ranks also settle whether their kept weights still hold, and whether any are wanted."""
     batch, layout = LocalBatch.of(call, batch_dims), zlib.crc32(repr(_layouts(call)).encode())
     own = [batch.rows, batch.digest, layout, kept.count_current(parameters)]
-    own += [int(kept.is_wanted), int(any_has_gradient(parameters)), *held]
+    own += [int(kept.is_wanted), int(any_has_gradient(parameters)), int(bool(update and update.holds_gradients)), *held]
     rows, digests, layouts, counts, *rest = map(list, zip(*ranks.exchange(own, Occasion.FORWARD), strict=True))
     batch.check(ranks, rows, digests)
-    wants_kept, has_gradients, *most_held = map(max, rest)
+    wants_kept, has_gradients, holds_gradients, *most_held = map(max, rest)
+    if update and (has_gradients or holds_gradients):
+        update = update.holding(_ACCUMULATED if has_gradients else "another rank needs them")
     kept.is_wanted = bool(wants_kept or has_gradients)
     if len(set(counts)) > 1:
         kept.tensors.clear()
     if len(set(layouts)) > 1:
         call = _laid_out_alike(call, ranks, leader=rows.index(max(rows)))
     shapes, world = batch.with_rows(sum(rows)), OnMesh(ranks, rows)
-    return Situation(call, shapes, batch.dims, tuple(rows), world, bool(has_gradients), Held(*most_held))
+    return Situation(call, shapes, batch.dims, tuple(rows), world, bool(has_gradients), Held(*most_held), update)
 
 
 def _layouts(call: Call) -> list[tuple[tuple[int, ...], bool]]:

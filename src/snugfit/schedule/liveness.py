@@ -21,6 +21,8 @@ class Liveness:
     def steps(self, calls: Sequence[Call]) -> list[Step]:
         live, steps = set(self._outputs), []  # the caller holds the outputs to the end
         for call in reversed(calls):
+            if call.ops[0].target is Primitive.TOTAL_NORM:  # what a second pass makes again is not what it was given
+                live |= self._outputs
             if ops := tuple(self._needed(call.ops, live))[::-1]:
                 steps.append(self._step(ops, call, live))
         return steps[::-1]

@@ -20,6 +20,7 @@ from snugfit.cost.kernels import Costs
 from snugfit.ir.attributes import attrs
 from snugfit.ir.nodes import COLLECTIVES, first
 from snugfit.ir.schedule import Call, Dataflow, Phase, Place
+from snugfit.ir.step import update_in
 
 _BUCKET_BYTES = 1 << 20
 
@@ -90,18 +91,24 @@ def _deferred(
             calls += [_moved(bucket, unit.place, closing) for bucket in in_flight]
             in_flight = []
         while ready := _ready(waiting, in_flight, needs):
-            # Local work first, since it may free more collectives to join the bucket.
-            local = [call for call in ready if call.ops[0].target not in COLLECTIVES]
-            taken = set(map(id, local or ready))
+            first_turn = min(map(_turn, ready))
+            ready = [call for call in ready if _turn(call) == first_turn]
+            taken = set(map(id, ready))
             waiting = [call for call in waiting if id(call) not in taken]
-            calls += [_moved(call, unit.place, Phase.NOW) for call in local]
-            if not local:
+            if ready[0].ops[0].target not in COLLECTIVES:
+                calls += [_moved(call, unit.place, Phase.NOW) for call in ready]
+            else:
                 ops = [call.ops[0] for call in ready]
                 bucket = Call(ops if opening is Phase.START else ops[::-1], ready[0].place)
                 calls.append(_moved(bucket, unit.place, opening if depth else Phase.NOW))
                 in_flight += [bucket] if depth else []
         rearranged.append(_Unit(unit.place, calls))
     return rearranged
+
+
+def _turn(call: Call) -> int:
+    """Local work may free more collectives to join a bucket. Updates come last, and so run while that travels."""
+    return 2 if update_in(call.ops[0]) else int(call.ops[0].target in COLLECTIVES)
 
 
 def _ready(waiting: list[Call], in_flight: list[Call], needs: Callable[[fx.Node], Iterable[fx.Node]]) -> list[Call]:

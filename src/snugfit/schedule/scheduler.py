@@ -1,7 +1,6 @@
 """From decisions to a schedule: the order of ops, the recomputation among them, fused segments, and frees."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -10,19 +9,18 @@ from torch import fx
 from snugfit.cost.kernels import Costs
 from snugfit.ir.attributes import attrs
 from snugfit.ir.layers import repeated_layers
-from snugfit.ir.nodes import Primitive, first, is_backward, slot_of
-from snugfit.ir.schedule import Call, Dataflow, Place, Schedule, Step
+from snugfit.ir.nodes import UPDATES, Primitive, is_backward
+from snugfit.ir.schedule import Call, Dataflow, Phase, Place, Schedule, Step
 from snugfit.ir.step import Loop
 from snugfit.remat.blocks import Blocks
 from snugfit.remat.interleaving import Recomputer
 from snugfit.remat.min_cut import recomputation_choices
 from snugfit.remat.nested import NestedRemat
 from snugfit.schedule.fusion import fuse, is_fusable
+from snugfit.schedule.gradients import GradientPolicy, GradientSinks
 from snugfit.schedule.liveness import Liveness
 from snugfit.schedule.prefetch import prefetch
 
-# Each GRAD_READY step is a trip through autograd, so small gradients wait until this many bytes can go together.
-_GRAD_READY_BYTES = 256 << 10
 _BODY_PRICES = (3,)  # at which a loop recomputes only what a fused kernel can make on the way
 
 
@@ -37,6 +35,8 @@ class Decisions:
     prefetch_depth: Mapping[int, float] = field(default_factory=dict)  # by block, in layers
     depths: Mapping[int, int] = field(default_factory=dict)  # by block, under nested remat
     drops_skips: bool = False  # under nested remat, a tensor is freed between two readers that are far apart
+    gradients: GradientPolicy = field(default_factory=GradientPolicy)
+    prompt: frozenset[int] = frozenset()  # the blocks that update each weight at once, and not their layer's together
 
 
 class Scheduler:
@@ -50,19 +50,15 @@ class Scheduler:
         self.has_param_comm = any(attrs(op).param_comm for op in self.flow.ops)
         self._fusing, self._layers = fusing, repeated_layers(graph)
         self._liveness = Liveness(self.flow, costs, self.fusable)
-        owners = {slot_of(node): node for node in graph.find_nodes(op="placeholder")}
-        self._owners = {op: owners[slot_of(op)] for op in self.flow.ops if op.target is Primitive.GRAD_READY}
+        self.sinks = GradientSinks(graph, self.flow, costs)
         self._bodies: dict[tuple[Loop, int], Schedule] = {}
         self._cheap_in_body: dict[Loop, frozenset[fx.Node]] = {}
 
     def schedule(self, decisions: Decisions) -> Schedule:
-        flow, costs = self.flow, self.costs
         calls = list(self._with_remat(decisions))
-        if self.has_param_comm:  # nothing is in flight at the pause
-            halves = itertools.groupby(calls, lambda call: call.place.backward)
-            calls = [call for _, half in halves for call in prefetch(half, flow, costs, decisions.prefetch_depth)]
-        runs = itertools.groupby(self._after_last_reads(calls), lambda call: call.place)
-        calls = [call for _, run in runs for call in _batch_ready_gradients(run, costs)]
+        again = self.sinks.second_pass(calls, decisions.gradients)
+        calls, again = (self._with_prefetch(each, decisions) for each in (calls, again))
+        calls = self.sinks.placed(calls, again, decisions.gradients, decisions.prompt)
         steps = tuple(self._with_body(step, decisions) for step in self._liveness.steps(calls))
         recomputed = frozenset(op for step in steps if step.backward for op in step.ops if not is_backward(op))
         return Schedule(steps, recomputed)
@@ -80,6 +76,14 @@ class Scheduler:
                 yield from self._fused(rerun, place._replace(layer=layer, role="nested_remat"))
             yield from self._fused(recomputer.interleaved(ops, place.region) if place.backward else ops, place)
 
+    def _with_prefetch(self, calls: list[Call], decisions: Decisions) -> list[Call]:
+        """Nothing is in flight at the pause."""
+        if not self.has_param_comm:
+            return calls
+        halves = itertools.groupby(calls, lambda call: call.place.backward)
+        depths = decisions.prefetch_depth
+        return [call for _, half in halves for call in prefetch(half, self.flow, self.costs, depths)]
+
     def _fused(self, ops: Iterable[fx.Node], place: Place) -> list[Call]:
         return [Call(group, place) for group in fuse(list(ops), self.flow, self.costs, self.fusable)]
 
@@ -87,20 +91,6 @@ class Scheduler:
         backward, region = is_backward(op), attrs(op).checkpoint
         layer = "" if op.target is Primitive.PAUSE else self._layers[op]
         return Place(backward, blocks[op], layer, region if backward and len(region) > 1 else ())
-
-    def _after_last_reads(self, calls: list[Call]) -> Iterator[Call]:
-        """Hold each gradient back until its weight has been read for the last time, since a hook may update it."""
-        last_call = {op: at for at, call in enumerate(calls) for op in call.ops}
-        held_back: dict[int, list[list[fx.Node]]] = defaultdict(list)
-        for at, call in enumerate(calls):
-            owner = self._owners.get(call.ops[0])
-            due = max((last_call.get(op, 0) for op in self.flow.readers.get(owner, ())), default=0) if owner else 0
-            if due > at:
-                held_back[due].append(call.ops)
-            else:
-                yield call
-            if at in held_back:
-                yield from (Call(ops, call.place) for ops in held_back[at])
 
     def _with_body(self, step: Step, decisions: Decisions) -> Step:
         """A loop gets its chunk size and the schedule of its body."""
@@ -116,19 +106,8 @@ class Scheduler:
                 self._cheap_in_body[loop] = choices[-1]
             repeating = frozenset({0} if self._fusing else ())
             self._bodies[loop, chunk] = inner.schedule(Decisions(blocks, self._cheap_in_body[loop], {}, repeating))
-        return replace(step, body=self._bodies[loop, chunk], chunk=chunk)
-
-
-def _batch_ready_gradients(calls: Iterable[Call], costs: Costs) -> Iterator[Call]:
-    waiting: list[fx.Node] = []
-    for is_ready, run in itertools.groupby(calls, lambda call: call.ops[0].target is Primitive.GRAD_READY):
-        *_, last = alike = list(run)
-        if not is_ready:
-            yield from alike
-            continue
-        waiting += [op for call in alike for op in call.ops]
-        if sum(costs.bytes(first(op)) for op in waiting) >= _GRAD_READY_BYTES:
-            yield Call(waiting, last.place)
-            waiting = []
-    if waiting:
-        yield Call(waiting, last.place)
+        body = self._bodies[loop, chunk]
+        if step.phase is Phase.MEASURE:
+            steps = (replace(each, phase=step.phase) if each.target in UPDATES else each for each in body.steps)
+            body = replace(body, steps=tuple(steps))
+        return replace(step, body=body, chunk=chunk)

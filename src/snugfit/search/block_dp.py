@@ -14,15 +14,16 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from torch import fx
 
 from snugfit.cost.resident import Resident
 from snugfit.cost.simulator import Timeline, simulate
+from snugfit.ir.nodes import Primitive, has_effect
 from snugfit.ir.schedule import Schedule
-from snugfit.ir.sizes import evaluate
+from snugfit.ir.sizes import Sizes, evaluate
 from snugfit.ir.step import Loop
 from snugfit.remat.blocks import Blocks
 from snugfit.remat.min_cut import FEW_PRICES, FREE, PRICES, all_inside_blocks, recomputation_choices
@@ -33,6 +34,7 @@ from snugfit.search.pareto import Candidate, non_dominated
 
 _SMALLEST_CHUNK = 16
 _CHUNK_OPTIONS, _FEW_CHUNK_OPTIONS = 8, 5
+_MOST_PIECES = 128  # of a weight, each of which costs a call of the optimizer
 _REPAIRS = 4
 
 
@@ -45,16 +47,16 @@ class _Trial(NamedTuple):
     timeline: Timeline
 
 
-def no_remat(scheduler: Scheduler, blocks: Blocks, resident: Resident) -> Iterator[Candidate]:
+def no_remat(scheduler: Scheduler, base: Decisions, resident: Resident) -> Iterator[Candidate]:
     """The candidates that recompute only what the user marked, or what costs no time."""
-    options = _options(scheduler, blocks, _min_cuts(scheduler, blocks, FREE))[:-1]
+    options = _options(scheduler, base, _min_cuts(scheduler, base.blocks, FREE))[:-1]
     for option, depth in itertools.product(options, (math.inf, 1) if scheduler.has_param_comm else (0,)):
         yield from _candidates(_trial(scheduler, _prefetching(option, depth), resident))
 
 
-def mixed(scheduler: Scheduler, blocks: Blocks, resident: Resident) -> Iterator[Candidate]:
+def mixed(scheduler: Scheduler, base: Decisions, resident: Resident) -> Iterator[Candidate]:
     """The block DP's candidates, in which each block has an option of its own."""
-    plain = _options(scheduler, blocks, _min_cuts(scheduler, blocks, FEW_PRICES if scheduler.is_large else PRICES))
+    plain = _options(scheduler, base, _min_cuts(scheduler, base.blocks, FEW_PRICES if scheduler.is_large else PRICES))
     # Prefetching needs memory for its buffers, so some options do without.
     by_depth = {1: plain[:-1], 0: plain[::-2]} if scheduler.has_param_comm else {0: plain}
     options = [_prefetching(option, depth) for depth, some in by_depth.items() for option in some]
@@ -68,10 +70,10 @@ def mixed(scheduler: Scheduler, blocks: Blocks, resident: Resident) -> Iterator[
             yield Candidate(total, peak, accumulating, scheduler, resident, functools.partial(_merged, options, picks))
 
 
-def nested(scheduler: Scheduler, blocks: Blocks, resident: Resident) -> Iterator[Candidate]:
+def nested(scheduler: Scheduler, base: Decisions, resident: Resident) -> Iterator[Candidate]:
     """The candidates of nested remat, which also drop what crosses from block to block."""
-    flow, costs = scheduler.flow, scheduler.costs
-    options = [_prefetching(option, 0) for option in _options(scheduler, blocks, [all_inside_blocks(flow, blocks)])]
+    flow, costs, blocks = scheduler.flow, scheduler.costs, base.blocks
+    options = [_prefetching(option, 0) for option in _options(scheduler, base, [all_inside_blocks(flow, blocks)])]
     trials = [_trial(scheduler, option, resident) for option in options]
     reading = reading_blocks(flow, blocks)
     count = max(blocks.values()) + 1
@@ -88,7 +90,7 @@ def nested(scheduler: Scheduler, blocks: Blocks, resident: Resident) -> Iterator
         decisions = replace(_merged(options, plan.picks), depths=plan.depths, drops_skips=drops_skips)
         return _trial(scheduler, decisions, resident)
 
-    for accumulating in (False, True):
+    for accumulating in (False, True) if resident.gradients else (True,):
         times, memory = _by_block(trials, accumulating)
         chain = Chain(times, memory - saved_earlier, inputs.cumsum(1), forward)
         plans = list(nested_plans(chain))
@@ -125,23 +127,27 @@ def _min_cuts(scheduler: Scheduler, blocks: Blocks, prices: Sequence[float]) -> 
     return recomputation_choices(scheduler.flow, blocks, scheduler.costs, scheduler.fusable, prices)
 
 
-def _options(scheduler: Scheduler, blocks: Blocks, sets: list[frozenset[fx.Node]]) -> list[Decisions]:
+def _options(scheduler: Scheduler, base: Decisions, sets: list[frozenset[fx.Node]]) -> list[Decisions]:
     """From the fastest to the smallest: each recomputes the next set of ops, and has smaller chunks."""
     # Inside a fused kernel it costs next to nothing to repeat a pointwise op. Elsewhere it is a last resort.
     remat = [(ops, bool(scheduler.fusable)) for ops in sets] + [(sets[-1], not scheduler.fusable)]
     count = _FEW_CHUNK_OPTIONS if scheduler.is_large else _CHUNK_OPTIONS
-    extents = {op: op.target.extent for op in blocks if isinstance(op.target, Loop)}
-    sizes = {op: _chunk_sizes(evaluate(extent, scheduler.costs.sizes), count) for op, extent in extents.items()}
-    options = []
-    for index in range(max([len(remat), *map(len, sizes.values())])):
+    sizes = {op: _chunk_sizes(op, scheduler.costs.sizes, count) for op in base.blocks if isinstance(op.target, Loop)}
+    options, count = [], max([len(remat), *map(len, sizes.values())])
+    everywhere, nowhere = frozenset(base.blocks.values()), frozenset[int]()
+    for index in range(count):
         ops, repeats = remat[min(index, len(remat) - 1)]
         chunks = {op: each[min(index, len(each) - 1)] for op, each in sizes.items()}
-        options.append(Decisions(blocks, ops, chunks, frozenset(blocks.values() if repeats else ())))
+        repeating, prompt = (everywhere if is_so else nowhere for is_so in (repeats, index >= count // 2))
+        options.append(replace(base, recomputed=ops, chunks=chunks, repeating=repeating, prompt=prompt))
     return options
 
 
-def _chunk_sizes(extent: int, count: int) -> list[int]:
+def _chunk_sizes(op: fx.Node, sizes: Sizes, count: int) -> list[int]:
+    extent = evaluate(cast(Loop, op.target).extent, sizes)
     smallest = _SMALLEST_CHUNK if extent > 4 * _SMALLEST_CHUNK else 1
+    if has_effect(op):  # it runs over the rows of a weight
+        smallest = max(smallest, math.ceil(extent / _MOST_PIECES))
     ratio = max((extent / smallest) ** (1 / (count - 1)), 2)
     return list(dict.fromkeys(max(math.ceil(extent / ratio**step - 1e-6), smallest) for step in range(count)))
 
@@ -152,11 +158,12 @@ def _prefetching(option: Decisions, depth: float) -> Decisions:
 
 def _merged(options: Sequence[Decisions], picks: Sequence[int]) -> Decisions:
     blocks, chosen = options[0].blocks, [options[pick] for pick in picks]
-    return Decisions(
-        blocks,
+    return replace(
+        options[0],
         recomputed=frozenset(op for op, block in blocks.items() if op in chosen[block].recomputed),
         chunks={loop: chosen[blocks[loop]].chunks[loop] for loop in options[0].chunks},
         repeating=frozenset(block for block, option in enumerate(chosen) if block in option.repeating),
+        prompt=frozenset(block for block, option in enumerate(chosen) if block in option.prompt),
         prefetch_depth={block: option.prefetch_depth[block] for block, option in enumerate(chosen)},
     )
 
@@ -165,7 +172,8 @@ def _saved_by_block(trial: _Trial) -> list[int]:
     """A saved value counts for the block whose backward reads it last, or else for the block that made it."""
     scheduler, decisions, schedule, _ = trial
     saved, pause = [0] * (max(decisions.blocks.values()) + 1), schedule.pause_index
-    last_reader = {value: step.place.block for step in schedule.steps[pause + 1 :] for value in step.reads}
+    backward = itertools.takewhile(lambda step: step.target is not Primitive.TOTAL_NORM, schedule.steps[pause + 1 :])
+    last_reader = {value: step.place.block for step in backward for value in step.reads}
     for value in schedule.live_values(pause):
         saved[last_reader.get(value, decisions.blocks[scheduler.flow.writer[value]])] += scheduler.costs.bytes(value)
     return saved

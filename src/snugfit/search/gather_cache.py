@@ -7,6 +7,7 @@ import numpy as np
 
 from snugfit.ir.attributes import GatherKey
 from snugfit.ir.nodes import Primitive, first, gather_key, storage
+from snugfit.ir.step import update_in
 from snugfit.search.pareto import TIE
 from snugfit.search.peak_verifier import Choice, Choices
 
@@ -28,7 +29,7 @@ def cache_gathers(choices: Choices, budget: int, worst_of_ranks: Callable[[int],
         gather_key(v) for step in steps if step.target in (Primitive.PAUSE, Primitive.GRAD_READY) for v in step.reads
     }
     keys = [key for key in sizes if key not in lost]
-    if not keys or not any(step.backward for step in steps):
+    if not keys or not any(step.backward for step in steps) or any(update_in(step.ops[0]) for step in steps):
         return CachedGathers(frozenset(), 0, peak)
     # In a step of two micro-batches, only the second is spared its gathers.
     if _gathering_seconds(choices.accumulating) < TIE * (choices.fresh.seconds + choices.accumulating.seconds):

@@ -37,6 +37,7 @@ class Candidate:
 class Tier(NamedTuple):
     least_delay: float  # the seconds by which its candidates are at least slower than the first tier's fastest
     find: Callable[[], Iterable[Candidate]]
+    name: str = ""
 
 
 class ParetoFront:

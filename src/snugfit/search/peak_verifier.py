@@ -1,5 +1,6 @@
 """Picks the fastest point of a Pareto front that fits a budget, with its kernels' real workspace."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,8 @@ from typing import NamedTuple
 
 from snugfit.cost.kernels import Costs
 from snugfit.cost.simulator import Timeline, Workspace, simulate
-from snugfit.ir.schedule import Schedule, Step
+from snugfit.ir.nodes import Primitive, first, storage
+from snugfit.ir.schedule import LiveRange, Schedule, Step
 from snugfit.search.pareto import Candidate, ParetoFront
 
 _log = logging.getLogger(__name__)
@@ -26,6 +28,13 @@ class Choice:
     @property
     def seconds(self) -> float:
         return self.candidate.seconds
+
+    @functools.cached_property
+    def gradient_lives(self) -> list[LiveRange]:
+        """Of those that the graph's updates take whole."""
+        updates = [op for step in self.schedule.steps if step.target is Primitive.UPDATE for op in step.ops]
+        gradients = {storage(first(op)) for op in updates}
+        return [each for each in self.schedule.live_ranges() if each.value in gradients] if gradients else []
 
 
 class Choices(NamedTuple):

@@ -12,6 +12,7 @@ from snugfit.ir.nodes import family
 from snugfit.ir.step import StepGraph
 from snugfit.job import Job
 from snugfit.report.record import Record, ScheduleRecord, weights_of
+from snugfit.schedule.gradients import GradientPolicy
 from snugfit.schedule.scheduler import Decisions, Scheduler
 from snugfit.search.pareto import Candidate, ParetoFront, Tier
 from snugfit.search.selection import Selection
@@ -49,7 +50,8 @@ def front(saved: Record, schedulers: Schedulers, resident: Resident) -> ParetoFr
 
 def step_digest(job: Job, step: StepGraph) -> str:
     facts = step.sizes, job.request.batch_dims, job.rows, job.options.backend, job.options.cluster.device.type
-    return digest([*step.outline(), repr(facts), repr(job.request.for_absent_gpu)])
+    update = [f"update, {job.update.needs_norm=}"] if job.update else []
+    return digest([*step.outline(), repr(facts), repr(job.request.for_absent_gpu), *update])
 
 
 def _schedule_record(candidate: Candidate) -> ScheduleRecord:
@@ -67,6 +69,8 @@ def _schedule_record(candidate: Candidate) -> ScheduleRecord:
         reach={block: _UNLIMITED if at == math.inf else int(at) for block, at in made.prefetch_depth.items()},
         depths={int(block): int(depth) for block, depth in made.depths.items()},
         drops_skips=made.drops_skips,
+        gradients=(*made.gradients,),
+        prompt=sorted(made.prompt),
     )
 
 
@@ -83,6 +87,8 @@ def _candidate(saved: ScheduleRecord, schedulers: Schedulers, resident: Resident
         {block: math.inf if reach == _UNLIMITED else reach for block, reach in saved.reach.items()},
         saved.depths,
         saved.drops_skips,
+        GradientPolicy(*saved.gradients),
+        frozenset(saved.prompt),
     )
     return Candidate(saved.seconds, 0, saved.accumulating, scheduler, resident, lambda: decisions)
 

@@ -1,40 +1,60 @@
 """The ways to chunk one rank's graph, and the order in which a falling budget needs them."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TypeAlias
 
 from snugfit.chunking.batch import with_chunked_batch
 from snugfit.chunking.head import with_chunked_head
 from snugfit.chunking.stages import with_chunked_stages
+from snugfit.chunking.weights import with_chunked_weights
 from snugfit.cost.kernels import Costs
 from snugfit.cost.resident import Resident
 from snugfit.ir import passes
 from snugfit.ir.nodes import is_backward
 from snugfit.ir.step import StepGraph
-from snugfit.remat.blocks import Blocks, partitions
-from snugfit.schedule.scheduler import Scheduler
+from snugfit.remat.blocks import partitions
+from snugfit.schedule.gradients import GradientPolicy
+from snugfit.schedule.scheduler import Decisions, Scheduler
 from snugfit.search import block_dp
 from snugfit.search.pareto import Candidate, Tier
 
 # How much of a block's bytes are live at once is known only after scheduling, so several guesses are tried.
-_USUAL, _FINE = (0.4, 1.0, 2.5), (10.0,)
+_USUAL, _TYPICAL, _FINE = (0.4, 1.0, 2.5), (1.0,), (10.0,)
 # Plans that compute most of forward again are taken to lose this share of its time, at least.
 _RECOMPUTING = 0.5
-
+_KEPT_GRADIENTS = (0.85, 0.6, 0.3, 0.0)  # the shares that are tried beside a second pass
 
 Schedulers: TypeAlias = Callable[[str], Scheduler | None]  # by a variant's name, if the graph has that variant
+Plans: TypeAlias = Callable[[Scheduler, Decisions, Resident], Iterator[Candidate]]
 
 
-def schedulers(step: StepGraph, costs: Costs, fusing: bool, lower: passes.Pass) -> Schedulers:
-    """For the "plain" graph, which it takes over, and those with a chunked "head", "batch" or "stages"."""
+def schedulers(
+    step: StepGraph, costs: Costs, fusing: bool, lower: passes.Pass, piecewise: Container[str]
+) -> Schedulers:
+    """For the "plain" graph, which it takes over, and those with a chunked "head", "batch" or "stages".
+
+    In "weights" and "weights+stages", the large ones among the `piecewise` weights are chunked as well as the head.
+    """
     is_large = step.is_large
 
     def chunked(name: str) -> StepGraph | None:
         plain = graph("plain") or step
         if name == "stages":
             return with_chunked_stages(graph("head") or plain, costs)
+        if name == "weights+stages":
+            return (found := graph("weights")) and with_chunked_stages(found, costs)
+        if name == "weights":
+            return with_weights(plain)
         return with_chunked_head(plain) if name == "head" else with_chunked_batch(plain)
+
+    def with_weights(plain: StepGraph) -> StepGraph | None:
+        """The head's own gradient stays whole if its loop would keep the logits whole."""
+        for through_logits in (True, False):
+            found = with_chunked_weights(plain, piecewise, costs.cluster.size, through_logits)
+            if found and (both := with_chunked_head(found) or (not graph("head") and found)):
+                return both
+        return None
 
     @functools.cache
     def graph(name: str) -> StepGraph | None:
@@ -51,34 +71,47 @@ def schedulers(step: StepGraph, costs: Costs, fusing: bool, lower: passes.Pass) 
     return scheduler
 
 
+def _label(policy: GradientPolicy, usual: GradientPolicy) -> str:
+    return "" if policy == usual else ", factors" if policy.as_factors else f", keeping {policy.kept:.0%}"
+
+
 def tiers(scheduler: Schedulers, resident: Resident) -> list[Tier]:
+    plain = scheduler("plain")
+    assert plain
+    usual = GradientPolicy(kept=float(plain.sinks.needs_norm))
+
     def tier(
-        least_delay: float,
-        names: Sequence[str],
-        plans: Callable[[Scheduler, Blocks, Resident], Iterator[Candidate]],
-        shares: Sequence[float],
+        least_delay: float, names: Sequence[str], plans: Plans, shares: Sequence[float], policy: GradientPolicy = usual
     ) -> Tier:
         def find() -> Iterator[Candidate]:
             if found := next(filter(None, map(scheduler, names)), None):
                 for blocks in partitions(found.flow, found.costs, shares):
-                    yield from plans(found, blocks, resident)
+                    yield from plans(found, Decisions(blocks, frozenset(), {}, gradients=policy), resident)
 
-        return Tier(least_delay, find)
+        return Tier(least_delay, find, f"{plans.__name__} {names[0]}{_label(policy, usual)}")
 
-    plain = scheduler("plain")
-    assert plain
     again = _RECOMPUTING * sum(
         plain.costs.op_seconds(op) for op in plain.flow.ops if not is_backward(op) and op not in plain.fusable
     )
+    fastest = GradientPolicy(kept=1.0, in_one_call=True) if plain.sinks.updates else usual
+    found = [tier(0, ["plain"], block_dp.no_remat, _USUAL[:1], fastest)]
     if plain.is_large:  # one partition serves, and a head in one chunk stands in for the plain graph
-        unchunked = [tier(0, ["head", "plain"], block_dp.mixed, _USUAL[1:2])]
+        found += [tier(0, ["head", "plain"], block_dp.mixed, _TYPICAL)]
     else:
-        unchunked = [tier(0, ["plain"], block_dp.mixed, _USUAL), tier(0, ["head"], block_dp.mixed, _USUAL)]
-    return [
-        tier(0, ["plain"], block_dp.no_remat, _USUAL[:1]),
-        *unchunked,
+        found += [tier(0, ["plain"], block_dp.mixed, _USUAL), tier(0, ["head"], block_dp.mixed, _USUAL)]
+    found += [
         tier(again / 2 * plain.is_large, ["batch"], block_dp.mixed, _FINE),
+        tier(again / 16, ["weights"], block_dp.mixed, _TYPICAL),
         tier(again, ["stages"], block_dp.mixed, _FINE),
         tier(1.5 * again, ["stages"], block_dp.nested, _FINE),
         tier(1.5 * again, ["head", "plain"], block_dp.nested, _FINE),
+        tier(1.5 * again, ["weights+stages", "weights"], block_dp.nested, _FINE),
     ]
+    lean, leanest = ["weights", "head", "plain"], ["weights+stages", "weights", "stages", "head", "plain"]
+    if plain.sinks.remade_by:
+        found += [tier(again / 2, lean, block_dp.mixed, _TYPICAL, GradientPolicy(kept=1.0, as_factors=True))]
+    if plain.sinks.needs_norm:
+        policies = map(GradientPolicy, _KEPT_GRADIENTS)
+        found += [tier(2 * again * (1 - each.kept), lean, block_dp.mixed, _TYPICAL, each) for each in policies]
+        found += [tier(4 * again, leanest, block_dp.nested, _FINE, GradientPolicy(kept=0.0))]
+    return sorted(found, key=lambda each: each.least_delay)

@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -19,9 +20,11 @@ from torch.optim import Optimizer
 from snugfit.capture.snapshot import Snapshot
 from snugfit.cost.device import Device
 from snugfit.cost.optimizer import instances
+from snugfit.cost.optimizer.divisibility import Divisibility, divisibility
 from snugfit.cost.optimizer.sandbox import Block, Trace
 from snugfit.cost.optimizer.trial import EndlessStateError, NoOptimizerError, Trial, shrunk
 from snugfit.errors import PlanError
+from snugfit.ir.attributes import UpdateCost
 from snugfit.ir.spec import Spec
 
 MakeOptimizer: TypeAlias = Callable[[list[nn.Parameter]], Any]
@@ -53,6 +56,23 @@ class OptimizerProfile:
     wholes: Mapping[str, Spec]  # of all the parameters
     trained: Collection[str]
     as_on_gpu: bool
+    is_in_graph: bool = False  # each weight's update is an op of the step
+
+    @classmethod
+    def of(cls, given: GivenOptimizer | None, model: nn.Module) -> "OptimizerProfile":
+        parameters = dict(model.named_parameters())
+        wholes = {name: Spec.of(each).dense(tuple(each.shape)) for name, each in parameters.items()}
+        trained = {name for name, each in parameters.items() if each.requires_grad}
+        return cls(given, model, parameters, wholes, trained, as_on_gpu=False)
+
+    def divisibility(self) -> Divisibility:
+        if self.given is None:
+            return Divisibility(True, frozenset(self.trained))
+        before = Snapshot(self.model)
+        try:
+            return divisibility(self._trials(self.wholes))
+        finally:
+            before.restore()
 
     @functools.cached_property
     def whole(self) -> Trace:
@@ -60,8 +80,7 @@ class OptimizerProfile:
 
     def cost(self, shards: Mapping[str, Spec], device: Device) -> OptimizerCost:
         """On a rank that holds these parts of the weights."""
-        sizes = {name: self.wholes[name].nbytes({}) for name in shards}
-        fractions = {name: shard.nbytes({}) / max(sizes[name], 1) for name, shard in shards.items()}
+        sizes, fractions = {name: self.wholes[name].nbytes({}) for name in shards}, self._fractions(shards)
         whole = _cost(self.whole, {}, device)
         if all(shard.shape == self.wholes[name].shape for name, shard in shards.items()):
             return whole
@@ -72,6 +91,37 @@ class OptimizerProfile:
             return own
         largest = max(size for name, size in sizes.items() if name in self.trained)
         return replace(whole, state=own.state, temporaries=whole.temporaries + _GATHERED * largest)
+
+    def update_costs(self, shards: Mapping[str, Spec], device: Device) -> dict[str, UpdateCost]:
+        """The same for each weight, if it is updated by itself."""
+        trace, fractions = self.whole, self._fractions(shards)
+        is_sharded = any(fraction < 1 for fraction in fractions.values())
+        gathers = is_sharded and trace.gathers and not trace.has_subclasses
+        if is_sharded and trace.has_subclasses:
+            trace, fractions = self._trace(shards), {}
+        live = _live_bytes(trace, {} if gathers else fractions, device)
+        temporaries, state = Counter[str](), Counter[str]()
+        for name, start, stop in trace.updates:
+            temporaries[name] = max(temporaries[name], max(live[start : stop + 1]) - max(live[start], live[stop]))
+            state[name] += live[stop] - live[start]
+        calls = trace.calls / max(len(temporaries), 1) * device.call_seconds
+        return {
+            name: UpdateCost(
+                shard.nbytes({}),
+                max(state[name], 0),
+                temporaries[name] + gathers * _GATHERED * self.wholes[name].nbytes({}),
+                calls + trace.traffic[name] * (1 if gathers else fractions.get(name, 1)) / device.bandwidth,
+            )
+            for name, shard in shards.items()
+        }
+
+    def _fractions(self, shards: Mapping[str, Spec]) -> dict[str, float]:
+        return {name: shard.nbytes({}) / max(self.wholes[name].nbytes({}), 1) for name, shard in shards.items()}
+
+    def _trials(self, specs: Mapping[str, Spec]) -> list[Trial]:
+        given = self.given, self.parameters, specs, self.trained, self.as_on_gpu
+        copies = instances.copied, instances.without_state, instances.rebuilt
+        return [Trial(*given, copy, self.is_in_graph) for copy in copies]
 
     def _trace(self, specs: Mapping[str, Spec]) -> Trace:
         failures: list[Exception] = []
@@ -101,8 +151,7 @@ class OptimizerProfile:
 
     def _attempts(self, specs: Mapping[str, Spec]) -> Iterator[Callable[[], Trace]]:
         """From the most faithful to the least."""
-        copies = instances.copied, instances.without_state, instances.rebuilt
-        trials = [Trial(self.given, self.parameters, specs, self.trained, self.as_on_gpu, copy) for copy in copies]
+        trials = self._trials(specs)
         yield from (functools.partial(_guided, trial) for trial in trials)
         yield trials[0].on_fakes
         yield from (functools.partial(_scaled_up, trial) for trial in trials)
@@ -129,16 +178,22 @@ def _scaled_up(trial: Trial) -> Trace:
     return replace(trace, changes=changes, traffic=traffic, has_subclasses=False)
 
 
-def _cost(trace: Trace, fractions: Mapping[Any, float], device: Device) -> OptimizerCost:
+def _live_bytes(trace: Trace, fractions: Mapping[Any, float], device: Device) -> list[int]:
+    """Before the trace's first change, and after each."""
+
     @functools.cache
     def allocated(block: Block) -> int:
         size = device.allocated(math.ceil(abs(block.nbytes) * fractions.get(block.owner, 1)))
         return size if block.nbytes > 0 else -size
 
-    live = list(itertools.accumulate(map(allocated, trace.changes), initial=0))
+    return list(itertools.accumulate(map(allocated, trace.changes), initial=0))
+
+
+def _cost(trace: Trace, fractions: Mapping[Any, float], device: Device) -> OptimizerCost:
+    live = _live_bytes(trace, fractions, device)
     state = max([0, *(live[moment] for moment in trace.passes)])
     moved = sum(nbytes * fractions.get(owner, 1) for owner, nbytes in trace.traffic.items())
-    untried = _UNTRIED * max(map(allocated, trace.changes)) if trace.searches else 0
+    untried = _UNTRIED * max(after - before for before, after in itertools.pairwise(live)) if trace.searches else 0
     return OptimizerCost(
         state + untried, max(live) - state, trace.calls * device.call_seconds + moved / device.bandwidth
     )

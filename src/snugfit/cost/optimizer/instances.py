@@ -13,9 +13,8 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 
 from snugfit._torch.optim import STEP_HOOKS
+from snugfit.optim.partial import Optimizer
 
-# Not all derive from torch's class. Schedule-free's wrapper, for one, only has its `step` and `param_groups`.
-Optimizer: TypeAlias = Any
 Convert: TypeAlias = Callable[[Tensor, Tensor | None], Tensor]  # given a tensor, and the weight whose state it is
 
 _DEPTH = 2  # of plain objects. Those further from an optimizer are the program's, such as its logger's handlers

@@ -41,6 +41,7 @@ class Block(NamedTuple):
 class Trace:
     changes: list[Block] = field(default_factory=list)  # each allocation, and with a negative size each release
     passes: list[int] = field(default_factory=list)  # how many changes came before each forward and backward
+    updates: list[tuple[str, int, int]] = field(default_factory=list)  # of single weights, by their runs of changes
     calls: int = 0  # in the last step
     traffic: Counter[str | None] = field(default_factory=Counter)  # the bytes that it moved, by their owner
     reads: list[Any] = field(default_factory=list)  # each number that Python took from a tensor
@@ -65,6 +66,7 @@ class Sandbox:
         self._stale: set[int] = set()  # real storages that a fake has been written to
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # with the original, so that nothing takes its id
         self._shapes: dict[str, torch.Size] = {}
+        self._names: dict[int, str] = {}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -75,6 +77,7 @@ class Sandbox:
         weight = nn.Parameter(self.new(self._shrink(spec) if self._shrink else spec, name), is_trained)
         vars(weight).update({key: value for key, value in vars(parameter).items() if not key.startswith("_")})
         self._stand_ins[id(parameter)], self._shapes[name] = (parameter, weight), weight.shape
+        self._names[id(weight)] = name
         return weight
 
     def new(self, spec: Spec, owner: str | None) -> Tensor:
@@ -86,6 +89,10 @@ class Sandbox:
 
     def owner(self, tensor: Tensor) -> str | None:
         return self._blocks[_torch.storage_id(tensor)].owner
+
+    def name_of(self, weight: Tensor) -> str | None:
+        """For one of the model's weights, or its stand-in."""
+        return self._names.get(id(self.stand_in(weight)))
 
     def stand_in(self, tensor: Tensor, weight: Tensor | None = None) -> Tensor:
         """For a tensor from outside, which may be part of the state of `weight`. Any other stands for itself."""

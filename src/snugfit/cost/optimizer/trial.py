@@ -1,13 +1,14 @@
 """Steps a copy of an optimizer in a sandbox, until its state has stopped growing."""
 
 import contextlib
+import functools
 import inspect
 import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +16,14 @@ from torch import Tensor, nn
 from snugfit import _torch, lazy
 from snugfit._torch import optim
 from snugfit.capture.rehearsal import undone
-from snugfit.cost.optimizer.instances import Convert, Optimizer, optimizers_in
+from snugfit.cost.optimizer.instances import Convert, optimizers_in
 from snugfit.cost.optimizer.sandbox import Sandbox, Trace
 from snugfit.errors import PlanError
 from snugfit.generators import borrowed_generator
 from snugfit.ir.spec import Spec
+from snugfit.optim.partial import Optimizer, PartialStep, is_from_torch, weights_in
+
+T = TypeVar("T")
 
 # State may appear late, as Lookahead's does. So a trial goes on for this many steps, or ops, after it last grew.
 _QUIET_STEPS, _QUIET_OPS = 12, 10_000
@@ -44,18 +48,24 @@ class Trial:
     trained: Collection[str]
     as_on_gpu: bool
     copy: Callable[[list[Optimizer], Convert], list[Optimizer]]
+    is_in_parts: bool = False  # each weight is updated by a call of its own
 
     def on_fakes(self, guide: Trace | None = None) -> Trace:
-        return self._run(Sandbox(guide=guide), None)
+        return self.run(Sandbox(guide=guide), functools.partial(self._trace, None))
 
     def in_miniature(self, elements: int) -> Trace:
-        """On real weights of at most that size, which it trains on a made-up loss."""
+        """It trains the weights on a made-up loss."""
+        return self.run_in_miniature(elements, functools.partial(self._trace, _Bowl()))
+
+    def run_in_miniature(self, elements: int, work: Callable[[Sandbox, list[Optimizer]], T]) -> T:
+        """On real weights of at most that size."""
         with contextlib.ExitStack() as stack:
             for device in {torch.device("cpu"), *(spec.device for spec in self.specs.values())}:
                 stack.enter_context(borrowed_generator(device)).manual_seed(0)
-            return self._run(Sandbox(shrink=lambda spec: shrunk(spec, elements)), _Bowl())
+            return self.run(Sandbox(shrink=lambda spec: shrunk(spec, elements)), work)
 
-    def _run(self, sandbox: Sandbox, bowl: "_Bowl | None") -> Trace:
+    def run(self, sandbox: Sandbox, work: Callable[[Sandbox, list[Optimizer]], T]) -> T:
+        """The work is given copies of the optimizers, whose weights have gradients."""
         lazies = {type(each) for each in self.parameters.values() if lazy.is_lazy(each)}
         with (
             undone(self.given, *self.parameters.values()),  # even a copy may lead to the user's own objects
@@ -69,17 +79,21 @@ class Trial:
             warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)`")  # a copy has no scheduler's wrapper
             for name, parameter in self.parameters.items():
                 sandbox.add_weight(name, parameter, self.specs[name], name in self.trained)
-            trained = [sandbox.stand_in(each) for name, each in self.parameters.items() if name in self.trained]
-            for weight in trained:
+            for weight in self._trained(sandbox):
                 weight.grad = sandbox.new(Spec.of(weight), sandbox.owner(weight))
-            least_growth = _GROWTH * sum(weight.nbytes for weight in trained)
             sandbox.trace.changes.clear()  # what follows is the optimizer's
             with sandbox.running():
-                optimizers = self._optimizers(sandbox)
-                held = [each for one in optimizers for group in one.param_groups for each in group["params"]]
-                weights = list({id(each): each for each in [*trained, *map(sandbox.stand_in, held)]}.values())
-                _step_until_steady(sandbox, optimizers, weights, bowl, least_growth)
-            return replace(sandbox.trace, changes=list(sandbox.trace.changes))
+                return work(sandbox, self._optimizers(sandbox))
+
+    def _trained(self, sandbox: Sandbox) -> list[Tensor]:
+        return [sandbox.stand_in(each) for name, each in self.parameters.items() if name in self.trained]
+
+    def _trace(self, bowl: "_Bowl | None", sandbox: Sandbox, optimizers: list[Optimizer]) -> Trace:
+        trained = self._trained(sandbox)
+        weights = list({id(each): each for each in [*trained, *map(sandbox.stand_in, weights_in(optimizers))]}.values())
+        least_growth = _GROWTH * sum(weight.nbytes for weight in trained)
+        _step_until_steady(sandbox, optimizers, weights, bowl, least_growth, self.is_in_parts)
+        return replace(sandbox.trace, changes=list(sandbox.trace.changes))
 
     def _optimizers(self, sandbox: Sandbox) -> list[Optimizer]:
         trained = [parameter for name, parameter in self.parameters.items() if name in self.trained]
@@ -111,7 +125,12 @@ def shrunk(spec: Spec, elements: int) -> Spec:
 
 
 def _step_until_steady(
-    sandbox: Sandbox, optimizers: list[Optimizer], weights: list[Tensor], bowl: "_Bowl | None", least_growth: float
+    sandbox: Sandbox,
+    optimizers: list[Optimizer],
+    weights: list[Tensor],
+    bowl: "_Bowl | None",
+    least_growth: float,
+    is_in_parts: bool,
 ) -> None:
     trace, trained = sandbox.trace, [weight for weight in weights if weight.requires_grad]
 
@@ -124,9 +143,9 @@ def _step_until_steady(
             loss = sandbox.new(Spec((), (), torch.float32, weights[0].device), None)
             return loss.copy_(bowl.evaluate(trained)) if bowl else loss
 
-    closures = [_closure_parameter(optimizer) for optimizer in optimizers]
+    closures = [closure_parameter(optimizer) for optimizer in optimizers]
     # Torch's own make all their state in the first step, but for the one that needs a closure.
-    is_prompt = all(type(each).__module__.startswith("torch.optim.") for each in optimizers)
+    is_prompt = all(map(is_from_torch, optimizers))
     is_prompt &= all(each is None or each.default is None for each in closures)
     most, quiet_steps, quiet_ops = -math.inf, 0, 0
     closure()
@@ -135,7 +154,10 @@ def _step_until_steady(
         trace.calls, trace.traffic = 0, Counter()
         try:
             for optimizer, parameter in zip(optimizers, closures, strict=True):
-                optimizer.step(**{parameter.name: closure} if parameter else {})
+                if is_in_parts:
+                    _step_in_parts(sandbox, optimizer)
+                else:
+                    optimizer.step(**{parameter.name: closure} if parameter else {})
         except Exception:
             # Its own schedule may have run out. But if it was making more state, another kind of trial must go on.
             if not quiet_steps or sandbox.live > most + least_growth:
@@ -155,7 +177,21 @@ def _step_until_steady(
     raise EndlessStateError(f"the optimizer's state still grows after {_MOST_STEPS} steps, so no budget holds it")
 
 
-def _closure_parameter(optimizer: Optimizer) -> inspect.Parameter | None:
+def _step_in_parts(sandbox: Sandbox, optimizer: Optimizer) -> None:
+    step, changes = PartialStep(optimizer), sandbox.trace.changes
+    gradients = [(weight, weight.grad) for weight in weights_in([optimizer]) if weight.grad is not None]
+    for weight, _ in gradients:
+        weight.grad = None
+    for weight, gradient in gradients:
+        start = len(changes)
+        step.update([(weight, gradient)])
+        sandbox.trace.updates.append((sandbox.name_of(weight) or "", start, len(changes)))
+    step.finish()
+    for weight, gradient in gradients:
+        weight.grad = gradient
+
+
+def closure_parameter(optimizer: Optimizer) -> inspect.Parameter | None:
     parameters = inspect.signature(optimizer.step).parameters.values()
     named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
     return next((each for each in named if each.name == "closure" or each.default is each.empty), None)

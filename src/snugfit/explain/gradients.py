@@ -1,0 +1,49 @@
+"""Puts into words what becomes of a plan's gradients."""
+
+from snugfit.escaping import printable
+from snugfit.ir.nodes import Primitive, first, slot_of, spec, storage
+from snugfit.ir.schedule import Phase
+from snugfit.ir.step import update_in
+from snugfit.ir.update import UpdateSpec
+from snugfit.search.peak_verifier import Choice
+from snugfit.units import format_bytes
+
+_NAMED = 3  # weights
+
+
+def describe_gradients(choice: Choice, update: UpdateSpec | None) -> dict[str, str]:
+    if update and update.holds_gradients:
+        lines = [f"all are held until the optimizer's step, since {update.reason}"]
+    else:
+        lines = _updates(choice)
+    lines += _in_pieces(choice)
+    return {"gradients": "\n".join(lines)} if lines else {}
+
+
+def _updates(choice: Choice) -> list[str]:
+    steps, sizes = choice.schedule.steps, choice.costs.sizes
+    calls = [step for step in steps if step.target is Primitive.UPDATE and step.phase is Phase.NOW]
+    norm = next((at for at, step in enumerate(steps) if step.target is Primitive.TOTAL_NORM), None)
+    if norm is None or not calls:
+        is_at_end = len(calls) == 1 and calls[0] is steps[-1]
+        how = "in one update after backward" if is_at_end else f"during backward, in {len(calls)} updates"
+        return [f"used up {how}"] * bool(calls)
+    made_again = {value for step in steps[norm:] for value in step.writes}
+    gradients = [first(op) for step in calls for op in step.ops]
+    kept, again = (
+        sum(spec(each).nbytes(sizes) for each in gradients if (storage(each) in made_again) == is_again)
+        for is_again in (False, True)
+    )
+    parts = [f"{format_bytes(kept)} kept until their norm is known"] * bool(kept)
+    return [", and ".join(parts + [f"{format_bytes(again)} computed again after the norm"] * bool(again))]
+
+
+def _in_pieces(choice: Choice) -> list[str]:
+    steps, counts = choice.schedule.steps, {}
+    buffers = {step.ops[0] for step in steps if step.target is Primitive.GRAD_BUFFER}
+    for step in steps:
+        if step.body and (user := update_in(step.ops[0]) or next(iter(buffers.intersection(step.reads)), None)):
+            counts[printable(slot_of(user).name)] = step.chunks(choice.costs.sizes)
+    named = [f"{name} in {count} pieces" for name, count in counts.items() if count > 1]
+    more = f", and {len(named) - _NAMED} more in pieces" * (len(named) > _NAMED)
+    return [", ".join(named[:_NAMED]) + more] * bool(named)

@@ -1,0 +1,14 @@
+"""What the compiler is told of the update, in a whole training step."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class UpdateSpec:
+    needs_norm: bool  # clipping or a loss scaler must see all gradients before any weight changes
+    elementwise: frozenset[str] = frozenset()  # the weights that the optimizer can update a few rows at a time
+    holds_gradients: bool = False  # they go to `.grad` and the optimizer steps afterwards, as in eager
+    reason: str = field(default="", compare=False)  # for holding them
+
+    def holding(self, reason: str) -> "UpdateSpec":
+        return self if self.holds_gradients else UpdateSpec(False, holds_gradients=True, reason=reason)

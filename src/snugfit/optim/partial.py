@@ -1,0 +1,118 @@
+"""One step of an optimizer as several calls of its `step`, each of which is shown only some of the weights.
+
+For some rows of a weight it is shown a parameter that is a view of those, with views of the same rows of its state.
+Whether that gives the same result as one call is for `cost.optimizer.divisibility` to say.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from snugfit._torch import local_shard
+from snugfit._torch.optim import step_without_hooks
+
+# Not all derive from torch's class. Schedule-free's wrapper, for one, only has its `step` and `param_groups`.
+Optimizer: TypeAlias = Any
+State: TypeAlias = dict[str, Any]
+
+
+def weights_in(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
+
+
+def is_from_torch(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+class PartialStep:
+    """Give it each weight at most once, whole or in rows from the first to the last, and then call `finish`."""
+
+    def __init__(self, optimizer: Optimizer, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> None:
+        """The arguments are for its `step`."""
+        self._optimizer, self._args, self._kwargs = optimizer, args, kwargs or {}
+        self._groups: list[dict[str, Any]] = optimizer.param_groups
+        self._left = {id(each): (at, each) for at, group in enumerate(self._groups) for each in group["params"]}
+        # Some count their steps in themselves or in a group, and each call must start from the same count.
+        holders: list[Any] = [] if is_from_torch(optimizer) else [vars(optimizer), *self._groups]
+        self._counts = [(holder, _numbers_in(holder)) for holder in holders]
+        self._has_stepped = False
+        self._new_states: dict[int, State] = {}  # of the weights of which some rows have been updated
+
+    def update(self, gradients: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """For those of the weights that are the optimizer's. Each comes with its gradient."""
+        own = [(self._left.pop(id(weight))[0], weight, each) for weight, each in gradients if id(weight) in self._left]
+        if own:
+            self._step(own)
+
+    def update_rows(self, weight: Tensor, gradient: Tensor, start: int) -> None:
+        """On a mesh the rows are those of this rank's shard."""
+        if id(weight) not in self._left:
+            return
+        states, whole = self._optimizer.state, local_shard(weight).detach()
+        rows = slice(start, start + len(gradient))
+        piece = nn.Parameter(whole[rows])
+        given = {key: _rows_of(value, weight, rows) for key, value in states.get(weight, {}).items()}
+        if given:
+            states[piece] = dict(given)
+        try:
+            self._step([(self._left[id(weight)][0], piece, gradient)])
+        finally:
+            left = states.pop(piece, None)
+        if not piece.is_set_to(whole[rows]):  # the optimizer has assigned to `.data`
+            whole[rows] = piece.detach()
+        new = self._new_states.setdefault(id(weight), {})
+        for key, value in (left or {}).items():
+            if not (isinstance(value, Tensor) and value.shape == piece.shape):
+                new[key] = value
+            elif key in given and isinstance(given[key], Tensor):
+                new[key] = states[weight][key]
+                if value is not given[key]:
+                    given[key].copy_(value)
+            else:
+                if key not in new:
+                    new[key] = torch.empty_like(weight, dtype=value.dtype)
+                local_shard(new[key])[rows] = value
+        if rows.stop == len(whole):
+            del self._left[id(weight)]
+            if left is not None:
+                states.setdefault(weight, {}).update(self._new_states.pop(id(weight)))
+
+    def finish(self) -> None:
+        """The weights that had no gradient are still the optimizer's to look at, and torch's own would skip them."""
+        if not self._has_stepped or (self._left and not is_from_torch(self._optimizer)):
+            self._step([(at, weight, None) for at, weight in self._left.values()])
+
+    def _step(self, members: Sequence[tuple[int, Tensor, Tensor | None]]) -> None:
+        """Each weight comes with the number of its group, and with its gradient."""
+        for holder, numbers in self._counts if self._has_stepped else ():
+            for key in _numbers_in(holder).keys() - numbers.keys():
+                del holder[key]
+            holder.update(numbers)
+        self._has_stepped = True
+        usual, shown = [group["params"] for group in self._groups], defaultdict[int, list[Tensor]](list)
+        try:
+            for at, weight, gradient in members:
+                weight.grad = gradient
+                shown[at].append(weight)
+            for at, group in enumerate(self._groups):
+                group["params"] = shown[at]
+            step_without_hooks(self._optimizer, self._args, self._kwargs)
+        finally:
+            for group, weights in zip(self._groups, usual, strict=True):
+                group["params"] = weights
+            for _, weight, _ in members:
+                weight.grad = None
+
+
+def _numbers_in(holder: Mapping[str, Any]) -> dict[str, float]:
+    return {key: value for key, value in holder.items() if type(value) in (int, float)}
+
+
+def _rows_of(value: Any, weight: Tensor, rows: slice) -> Any:
+    """A tensor of another shape is such as a count of steps, which each piece advances for itself."""
+    if not isinstance(value, Tensor):
+        return value
+    return local_shard(value)[rows] if value.shape == weight.shape else local_shard(value).clone()

@@ -1,0 +1,165 @@
+"""The object that `train_step` returns."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugfit import _torch
+from snugfit._torch.optim import has_foreign_step
+from snugfit.capture.call import Call
+from snugfit.cost.optimizer import OptimizerProfile
+from snugfit.cost.optimizer.trial import closure_parameter
+from snugfit.errors import PlanError
+from snugfit.escaping import printable
+from snugfit.ir.update import UpdateSpec
+from snugfit.optim.partial import Optimizer, weights_in
+from snugfit.optim.step_hooks import HookNeedsGradientsError, hooks_need_gradients
+from snugfit.runtime import interruption
+from snugfit.runtime.dispatch import Dispatcher
+from snugfit.runtime.module import Planned
+from snugfit.runtime.update import Update
+
+
+class TrainStep(Planned):
+    """Calling it on a batch runs forward, backward, clipping and the update, by plan."""
+
+    grad_norm: Tensor | None = None
+    """With `max_grad_norm`, the last step's norm before clipping."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        optimizers: Sequence[Optimizer],
+        max_grad_norm: float | None,
+        scaler: torch.amp.GradScaler | None,
+        example: Call,
+    ) -> None:
+        self._dispatcher, self._optimizers = dispatcher, optimizers
+        self._max_norm, self._scaler = max_grad_norm, scaler if scaler and scaler.is_enabled() else None
+        self._has_accumulated = self._hook_needs_gradients = False
+        self._known: tuple[Hashable, UpdateSpec] | None = None  # with the weights and the groups that it is for
+        with torch.enable_grad():
+            dispatcher.prepare(example, self._spec())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Return what `forward` does, detached. Gradients from `accumulate` are part of the update."""
+        call, dispatcher = Call.of(args, kwargs), self._dispatcher
+        with interruption.Uninterrupted(dispatcher.model, self._optimizers) as changing, torch.enable_grad():
+            update = Update(self._optimizers, self._max_norm, self._scaler, dispatcher.ranks, changing)
+            try:
+                result, loss = dispatcher.run(call, self._spec(), update)
+                if loss.requires_grad:
+                    self._finish_as_in_eager(loss, call, update)
+            except HookNeedsGradientsError:
+                self._hook_needs_gradients = True
+                raise
+            self.grad_norm = update.norm
+        return result
+
+    def accumulate(self, *args: Any, **kwargs: Any) -> Any:
+        """Only add this batch's gradients, for the next call to update with. That needs room for all of them."""
+        interruption.refuse_if_partly_updated(self._dispatcher.model)
+        with torch.enable_grad():
+            result, loss = self._dispatcher.run(Call.of(args, kwargs), self._spec().holding("they are accumulated"))
+            self._has_accumulated = True
+            (self._scaler.scale(loss) if self._scaler else loss).backward()
+        return result
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """Run `forward` alone, without gradients, in whichever mode the model is."""
+        with torch.no_grad():
+            return self._dispatcher.run(Call.of(args, kwargs), self._spec(is_training=False))[0]
+
+    def accept_partial_update(self) -> None:
+        """Let steps and saves go on, after an error has left only some of the weights updated."""
+        interruption.unmark(self._dispatcher.model)
+
+    def _finish_as_in_eager(self, loss: Tensor, call: Call, update: Update) -> None:
+        losses = [loss]
+
+        def evaluate_again() -> Tensor:
+            """For an optimizer that searches along a line. Its first call finds the gradients ready."""
+            if losses:
+                return losses.pop().detach()
+            self._drop_gradients()
+            with torch.enable_grad():
+                _, loss = self._dispatcher.run(call, self._spec(is_training=False).holding(""))
+                loss.backward()
+            update.clip_held_gradients()
+            return loss.detach()  # type: ignore[no-any-return]
+
+        def closure_for(optimizer: Optimizer) -> list[Callable[[], Tensor]]:
+            closure = closure_parameter(optimizer)
+            return [evaluate_again] if closure and closure.default is closure.empty else []
+
+        try:
+            update.scaled(loss).backward()  # type: ignore[no-untyped-call]
+            update.clip_held_gradients()
+            update.step_on_held_gradients(closure_for)
+        finally:
+            self._has_accumulated = False
+            self._drop_gradients()
+
+    def _drop_gradients(self) -> None:
+        for weight in self._dispatcher.parameters().values():
+            weight.grad = None
+
+    def _spec(self, is_training: bool = True) -> UpdateSpec:
+        """What the optimizers and the hooks allow just now."""
+        with self._dispatcher.telling_failures():
+            parameters = self._dispatcher.parameters()
+            if is_training and not self._has_accumulated:
+                _refuse_gradients_from_outside(parameters)
+            weights = [(id(each), each.requires_grad) for each in parameters.values()]
+            key = weights, list(map(id, weights_in(self._optimizers)))
+            if self._known is None or self._known[0] != key:
+                check_optimizers(self._optimizers, parameters)
+                needs_norm = self._max_norm is not None or self._scaler is not None
+                self._known = key, spec_for(self._optimizers, self._dispatcher.model, needs_norm)  # type: ignore[assignment]
+            assert self._known
+            spec = self._known[1]
+            if any(map(_torch.runs_hooks_in_backward, parameters.values())):
+                return spec.holding("a weight has a gradient hook")
+            if self._hook_needs_gradients or any(map(hooks_need_gradients, self._optimizers)):
+                return spec.holding("a step hook may read them")
+            if any(map(has_foreign_step, self._optimizers)):
+                return spec.holding("the optimizer's step has been replaced")
+            return spec
+
+
+def spec_for(optimizer: Any, model: nn.Module, needs_norm: bool) -> UpdateSpec:
+    """`optimizer` is whatever `compile` takes."""
+    found = OptimizerProfile.of(optimizer, model).divisibility()
+    spec = UpdateSpec(needs_norm, found.by_rows)
+    return spec if found.by_weight else spec.holding("the optimizer needs them all at once")
+
+
+def check_optimizers(optimizers: Sequence[Optimizer], parameters: dict[str, nn.Parameter]) -> None:
+    held = {id(each): each for each in weights_in(optimizers)}
+    trained = [name for name, each in parameters.items() if each.requires_grad]
+    lacking = [name for name in trained if id(parameters[name]) not in held]
+    foreign = [held[key] for key in held.keys() - set(map(id, parameters.values()))]
+    if foreign:
+        raise ValueError(
+            f"the optimizer has {len(foreign)} of {len(held)} parameters that are not the model's, such as one of "
+            f"shape {list(foreign[0].shape)}. Make it from this model's parameters, after any are replaced, and "
+            "register every trained tensor on the model"
+        )
+    if lacking:
+        raise ValueError(
+            f"the optimizer lacks {len(lacking)} of the model's trainable parameters, such as {printable(lacking[0])}. "
+            "Add them to it, or freeze them with requires_grad_(False)"
+        )
+    if not trained:
+        raise ValueError("the model has no parameter that requires a gradient, so there is nothing to train")
+
+
+def _refuse_gradients_from_outside(parameters: dict[str, nn.Parameter]) -> None:
+    for name, weight in parameters.items():
+        if weight.grad is not None:
+            raise PlanError(
+                f"{printable(name)} already has a gradient, which this step did not make. Call zero_grad() to drop "
+                "it. To add up several batches, use the step's accumulate()"
+            )

@@ -1,0 +1,142 @@
+"""One update, from the gradients' norm to the last step hook. Generated code knows it as `grads`."""
+
+import functools
+import math
+import types
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from snugfit import _torch
+from snugfit._torch.optim import norms_of, scale_all
+from snugfit.distributed.ranks import Ranks
+from snugfit.optim.partial import Optimizer, PartialStep, weights_in
+from snugfit.optim.step_hooks import Arguments, run_after_step, run_before_step
+from snugfit.runtime.interruption import Uninterrupted
+
+Named = tuple[str, Tensor]  # a weight's name, and this rank's shard of its gradient
+
+_EPSILON = 1e-6  # as in `clip_grad_norm_`
+
+
+class Update:
+    def __init__(
+        self,
+        optimizers: Sequence[Optimizer],
+        max_norm: float | None,
+        scaler: torch.amp.GradScaler | None,
+        ranks: Ranks | None,
+        changing: Uninterrupted,
+    ) -> None:
+        self._optimizers, self._max_norm, self._scaler = optimizers, max_norm, scaler
+        self._ranks, self._changing = ranks, changing
+        self.weights: Mapping[str, Tensor] = {}  # by the names that the plan knows them by
+        self.norm: Tensor | None = None
+        self._squares: Tensor | None = None  # summed so far
+        self._dtypes: set[torch.dtype] = set()
+        self._factor: Tensor | None = None  # that unscales and clips
+        self._is_skipped = False
+        self._arguments: list[Arguments] = []
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        return self._scaler.scale(loss) if self._scaler else loss
+
+    def measure(self, *gradients: Named) -> None:
+        by_copies = defaultdict(list)
+        for name, gradient in gradients:
+            by_copies[_torch.replicas_of(self.weights[name]), gradient.device].append(gradient)
+            self._dtypes.add(gradient.dtype.to_real())
+        for (copies, _), alike in by_copies.items():
+            norms = torch.stack(norms_of(alike))
+            norms = norms.to(torch.promote_types(norms.dtype, torch.float32))
+            squares = norms.dot(norms) / copies if copies > 1 else norms.dot(norms)
+            self._squares = squares if self._squares is None else self._squares + squares
+
+    def total_norm(self) -> None:
+        if self._squares is None:
+            return
+        squares = self._ranks.stacked(self._squares.view(1, 1)).sum() if self._ranks else self._squares
+        norm = squares.sqrt()
+        if self._scaler:
+            self._factor = self._scaler.scale(torch.ones_like(norm)).reciprocal()
+            self._is_skipped = not _unscale(norm, self._scaler)
+        if self._max_norm is not None:
+            self.norm = norm.to(functools.reduce(torch.promote_types, self._dtypes))
+        if self.norm is not None and self._max_norm is not None and self._max_norm < math.inf:
+            clipping = (self._max_norm / (self.norm + _EPSILON)).clamp(max=1.0)
+            self._factor = clipping if self._factor is None else clipping * self._factor
+
+    def update(self, *gradients: Named) -> None:
+        if not self._is_skipped:
+            self._rescale([gradient for _, gradient in gradients])
+            pairs = [(weight := self.weights[name], _as_gradient_of(weight, local)) for name, local in gradients]
+            for step in self._steps:
+                step.update(pairs)
+
+    def update_rows(self, gradient: Named, start: int) -> None:
+        if not self._is_skipped:
+            name, rows = gradient
+            self._rescale([rows])
+            for step in self._steps:
+                step.update_rows(self.weights[name], rows.contiguous(), start)
+
+    def finish(self) -> None:
+        """After generated code has given it every gradient."""
+        if self._is_skipped:
+            return
+        for step in self._steps:
+            step.finish()
+        self._changing.complete()
+        for optimizer, arguments in zip(self._optimizers, self._arguments, strict=True):
+            run_after_step(optimizer, self.weights.values(), arguments)
+
+    def clip_held_gradients(self) -> None:
+        """Those in `.grad`."""
+        self.weights = {str(id(each)): each for each in weights_in(self._optimizers) if each.grad is not None}
+        gradients = {name: _torch.local_shard(weight.grad) for name, weight in self.weights.items()}  # type: ignore[arg-type]
+        if self._max_norm is not None or self._scaler:
+            self._squares = None
+            with torch.no_grad():
+                self.measure(*gradients.items())
+                self.total_norm()
+                self._rescale(list(gradients.values()))
+
+    def step_on_held_gradients(self, closure_for: Callable[[Optimizer], Sequence[Callable[[], Tensor]]]) -> None:
+        if not self._is_skipped:
+            self._changing.begin()
+            for optimizer in self._optimizers:
+                optimizer.step(*closure_for(optimizer))
+            self._changing.complete()
+
+    @functools.cached_property
+    def _steps(self) -> list[PartialStep]:
+        self._arguments = [run_before_step(each, self.weights.values()) for each in self._optimizers]
+        self._changing.begin()
+        pairs = zip(self._optimizers, self._arguments, strict=True)
+        return [PartialStep(optimizer, args[1:], kwargs) for optimizer, (args, kwargs) in pairs]
+
+    def _rescale(self, gradients: list[Tensor]) -> None:
+        if self._factor is not None and gradients:
+            scale_all(gradients, self._factor)
+
+
+def _as_gradient_of(weight: Tensor, local: Tensor) -> Tensor:
+    """With the weight's very strides, which fused optimizers rely on."""
+    shard = _torch.local_shard(weight)
+    if local.stride() != shard.stride():
+        pairs = zip(shard.shape, shard.stride(), local.stride(), strict=True)
+        is_alike = all(size == 1 or ours == theirs for size, ours, theirs in pairs)
+        local = local.as_strided(shard.shape, shard.stride()) if is_alike else torch.empty_like(shard).copy_(local)
+    return _torch.sharded_like(weight, local)
+
+
+def _unscale(norm: Tensor, scaler: torch.amp.GradScaler) -> bool:
+    """In place. Returns whether to step. A norm is finite only if all gradients are, so the scaler sees just that."""
+    holder = torch.zeros_like(norm)
+    holder.grad = norm
+    like_an_optimizer = types.SimpleNamespace(param_groups=[{"params": [holder]}], step=lambda: True)
+    is_finite = bool(scaler.step(like_an_optimizer))  # type: ignore[arg-type]
+    scaler.update()
+    return is_finite
