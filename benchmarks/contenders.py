@@ -42,6 +42,7 @@ class Contender:
 
     loss: Callable[..., Tensor]
     engine: Any = None  # DeepSpeed's, which owns backward and the optimizer
+    train: snugfit.TrainStep | None = None  # and so does this
 
     def __init__(self, workload: Workload, device: torch.device, mesh: DeviceMesh | None) -> None:
         self.workload, self.device, self.mesh = workload, device, mesh
@@ -82,6 +83,8 @@ class Contender:
         if "ddp" in parts:
             model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
         self.loss = functools.partial(chunked_loss_of if "chunked" in parts else loss_of, model)
+        if "release" in parts:
+            self._update_in_hooks()
         if "accumulate" in parts:
             rows = range(len(self.batch["labels"]))
             self.micro_batches = [{name: value[row : row + 1] for name, value in self.batch.items()} for row in rows]
@@ -92,13 +95,31 @@ class Contender:
         return self
 
     def as_snugfit(self, budget: int | None, **options: Any) -> "Contender":
-        """At the budget, or at the smallest that can be met if that is more."""
-        options |= {"kwargs": self.batch, "forward": loss_of, "optimizer": OPTIMIZER, "mesh": self.mesh}
-        try:
-            self.loss = snugfit.compile(self.model, memory=budget, **options)
-        except snugfit.BudgetError as refusal:
-            self.loss = snugfit.compile(self.model, memory=refusal.minimum, **options)
+        self.loss = self._within(budget, snugfit.compile, optimizer=OPTIMIZER, **options)
         return self
+
+    def as_whole_step(self, budget: int | None, **options: Any) -> "Contender":
+        self.loss = self.train = self._within(budget, snugfit.train_step, optimizer=self.optimizer, **options)
+        return self
+
+    def _within(self, budget: int | None, build: Callable[..., Any], **options: Any) -> Any:
+        """At the budget, or at the smallest that can be met if that is more."""
+        options |= {"kwargs": self.batch, "forward": loss_of, "mesh": self.mesh}
+        try:
+            return build(self.model, memory=budget, **options)
+        except snugfit.BudgetError as refusal:
+            return build(self.model, memory=refusal.minimum, **options)
+
+    def _update_in_hooks(self) -> None:
+        """Each weight has an optimizer of its own. The hooks stay on the weights, so those must not be a twin's."""
+        self.in_hooks = optimizers = {weight: OPTIMIZER([weight]) for weight in self.model.parameters()}
+
+        def update(weight: Tensor) -> None:
+            optimizers[weight].step()
+            weight.grad = None
+
+        for weight in optimizers:
+            weight.register_post_accumulate_grad_hook(update)
 
     def _with_zero_3(self) -> "Contender":
         import deepspeed
@@ -122,6 +143,8 @@ class Contender:
         return OPTIMIZER(self.model.parameters())
 
     def step(self) -> float:
+        if self.train:
+            return float(self.train(**self.batch))
         total = 0.0
         for batch in self.micro_batches:
             loss = self.loss(**batch) / len(self.micro_batches)

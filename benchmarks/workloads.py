@@ -190,6 +190,7 @@ WORKLOADS = {
         "vit": vit(layers=6, width=256, rows=16, side=160),
         "u-net": u_net(levels=3, width=32, rows=4, side=128),
         "llama-deep": llama(layers=80, width=128, words=4096, rows=2, length=256),
+        "heavy": llama(layers=24, width=512, words=32768, rows=2, length=512),
         "wide": llama(layers=6, width=512, words=8192, rows=2, length=512),
         "wide-frozen": with_frozen_matrices(llama(layers=6, width=512, words=8192, rows=2, length=256)),
         "wide-short": llama(layers=6, width=512, words=8192, rows=1, length=128),
@@ -199,6 +200,7 @@ WORKLOADS = {
     "cuda": {
         "llama": llama(layers=16, width=2048, words=32000, rows=1, length=4096, dtype=torch.bfloat16),
         "llama-long": llama(layers=16, width=2048, words=32000, rows=1, length=32768, dtype=torch.bfloat16),
+        "heavy": llama(layers=24, width=2048, words=128256, rows=2, length=1024, dtype=torch.bfloat16),
         "gpt2": gpt2(layers=12, width=768, words=50257, rows=8, length=1024),
         "resnet": resnet_50(rows=128, side=224),
     },

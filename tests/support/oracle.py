@@ -115,6 +115,42 @@ def assert_same_training(step, reference, batches, forward, make_optimizer, mesh
         assert_same_state(step, reference)
 
 
+def smallest_train_step(model, optimizer, *args, **options):
+    with pytest.raises(snugfit.BudgetError) as refusal:
+        snugfit.train_step(model, optimizer, *args, memory=1, **options)
+    return snugfit.train_step(model, optimizer, *args, memory=refusal.value.minimum, **options)
+
+
+def eager_step(model, optimizers, forward, batch, max_norm=None):
+    """The loss, and the norm if it clips."""
+    loss = forward(model, **batch)
+    loss.backward()
+    norm = max_norm and torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+        optimizer.step()
+        optimizer.zero_grad()
+    return loss.detach(), norm
+
+
+def assert_same_steps(train, model, reference, optimizer, batches, forward, max_norm=None, mesh=None, tolerance=1e-4):
+    """`optimizer` is the reference's."""
+    for seed, batch in enumerate(batches, start=7):
+        seed_all(seed)
+        loss, norm = eager_step(reference, optimizer, forward, batch, max_norm)
+        seed_all(seed)
+        assert_close(train(**own_rows(batch, mesh)), loss, "loss", tolerance)
+        if max_norm:
+            assert_close(train.grad_norm, norm, "norm", tolerance)
+        assert all(weight.grad is None for weight in model.parameters())
+        assert_same_state(model, reference, tolerance)
+
+
+def measured_peak_of_steps(train, model, optimizer, batch):
+    """As `measured_peak`, for a whole training step. The optimizer loses its state."""
+    optimizer.state.clear()
+    return resident_bytes(model, batch) + meter.rise(lambda: [train(**batch).item() for _ in range(2)])
+
+
 def measured_peak(step, make_optimizer, batch, micro_batches=1):
     """Tensor memory over two steps from a new optimizer on, counted byte by byte."""
 
