@@ -5,7 +5,7 @@ import random
 from unittest import mock
 
 from snugfit.chunking import weights
-from snugfit.schedule import fusion
+from snugfit.schedule import fusion, gradients
 from snugfit.search import variants
 from snugfit.search.pareto import ParetoFront, Tier
 from snugfit.sharding import proposals
@@ -63,9 +63,14 @@ def only_tier(name):
     return mock.patch.object(variants, "tiers", only)
 
 
+@contextlib.contextmanager
 def small_weights_in_pieces():
-    """A tiny model's largest weights are then chunked as a vocabulary's are."""
-    return mock.patch.multiple(weights, _LEAST_BYTES=0, _LEAST_ROWS=2)
+    """A tiny model's largest weights are then chunked as a vocabulary's are, and the others updated one by one."""
+    with (
+        mock.patch.multiple(weights, _LEAST_BYTES=0, _LEAST_ROWS=2),
+        mock.patch.object(gradients, "_BUCKET_BYTES", 1024),
+    ):
+        yield
 
 
 def without_chunking():

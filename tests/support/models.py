@@ -158,3 +158,32 @@ class Experts(CheckpointModule):
         return x + sum(
             gate.unsqueeze(-1) * expert(x) for gate, expert in zip(gates.unbind(-1), self.experts, strict=True)
         )
+
+
+class TinyWords(nn.Module):
+    """A language model whose vocabulary is most of its weights."""
+
+    def __init__(self, words=64, layers=3, is_tied=False, dropout=0.0):
+        super().__init__()
+        self.table, self.head = nn.Embedding(words, 16, padding_idx=1), nn.Linear(16, words)
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Dropout(dropout), nn.LayerNorm(16)) for _ in range(layers)
+        )
+        if is_tied:
+            self.head.weight = self.table.weight
+
+    def forward(self, words):
+        states = self.table(words)
+        for layer in self.layers:
+            states = states + layer(states)
+        return self.head(states)
+
+
+def next_word_loss(model, words, labels):
+    return nn.functional.cross_entropy(model(words).flatten(0, 1), labels.flatten())
+
+
+def word_batches(words=64, rows=4):
+    """The first is the largest."""
+    shapes = (rows, 12), (rows, 7), (rows - 1, 12)
+    return [{name: torch.randint(words, shape) for name in ("words", "labels")} for shape in shapes]

@@ -3,6 +3,7 @@
 from snugfit.escaping import printable
 from snugfit.ir.nodes import Primitive, first, slot_of, spec, storage
 from snugfit.ir.schedule import Phase
+from snugfit.ir.sizes import evaluate
 from snugfit.ir.step import update_in
 from snugfit.ir.update import UpdateSpec
 from snugfit.search.peak_verifier import Choice
@@ -39,11 +40,13 @@ def _updates(choice: Choice) -> list[str]:
 
 
 def _in_pieces(choice: Choice) -> list[str]:
-    steps, counts = choice.schedule.steps, {}
+    """Those with the most rows first."""
+    steps, sizes, loops = choice.schedule.steps, choice.costs.sizes, {}
     buffers = {step.ops[0] for step in steps if step.target is Primitive.GRAD_BUFFER}
     for step in steps:
         if step.body and (user := update_in(step.ops[0]) or next(iter(buffers.intersection(step.reads)), None)):
-            counts[printable(slot_of(user).name)] = step.chunks(choice.costs.sizes)
-    named = [f"{name} in {count} pieces" for name, count in counts.items() if count > 1]
+            loops[printable(slot_of(user).name)] = step
+    ordered = sorted(loops.items(), key=lambda item: -evaluate(item[1].target.extent, sizes))
+    named = [f"{name} in {count} pieces" for name, step in ordered if (count := step.chunks(sizes)) > 1]
     more = f", and {len(named) - _NAMED} more in pieces" * (len(named) > _NAMED)
     return [", ".join(named[:_NAMED]) + more] * bool(named)
