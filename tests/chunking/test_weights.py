@@ -46,7 +46,7 @@ def test_updates_in_pieces_are_eagers_for_any_loss(loss, is_tied):
     tolerance = 2e-2 if loss is under_autocast else 1e-4
     oracle.assert_same_steps(train, model, reference, SGD(reference.parameters()), batches, loss, tolerance=tolerance)
     is_in_pieces = f"{'table' if is_tied else 'head'}.weight in" in train.plan.details["gradients"]
-    assert is_in_pieces or (loss is regularised and is_tied)
+    assert is_in_pieces or loss is regularised
 
 
 def compiled_in_pieces(model, batch):

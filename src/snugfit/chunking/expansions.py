@@ -17,16 +17,19 @@ from snugfit.ops.traits import SOFTMAX_BACKWARDS
 _SOFTMAXES = (aten._softmax, aten._log_softmax)
 
 
-def expand_softmaxes(step: StepGraph, classes: Size) -> None:
-    """Those of the head become pointwise, but for one number in each row: `log_softmax(x) = x - logsumexp(x)`."""
+def expand_head(step: StepGraph, classes: Size) -> None:
+    """Its ops become pointwise, but for a number in each row, as in `log_softmax(x) = x - logsumexp(x)`."""
     matmul = last_matmul(step)
     assert matmul
     for op in sorted(descendants([matmul])):
-        if family(op) in (*_SOFTMAXES, *SOFTMAX_BACKWARDS) and spec(op).ndim:
-            dim = arguments(op)["dim"] % spec(op).ndim
-            if spec(op).shape[dim] == classes and all(spec(each).is_contiguous for each in operands(op)):
-                with step.graph.inserting_before(op):
-                    op.replace_all_uses_with(_expanded(op, dim))
+        if family(op) not in (*_SOFTMAXES, *SOFTMAX_BACKWARDS, aten.scatter_add) or not spec(op).ndim:
+            continue
+        dim = arguments(op)["dim"] % spec(op).ndim
+        if spec(op).shape[dim] == classes and spec(op).is_contiguous and spec(first(op)).is_contiguous:
+            with step.graph.inserting_before(op):
+                expanded = _scatter_add(op, dim) if family(op) is aten.scatter_add else _softmax(op, dim)
+            if expanded:
+                op.replace_all_uses_with(expanded)
                 step.graph.erase_node(op)
 
 
@@ -45,8 +48,8 @@ def expand_index_adds(sink: fx.Node) -> None:
         total = rest
 
 
-def _expanded(op: fx.Node, dim: int) -> fx.Node:
-    """In float32 at least, as inside the op's own kernel."""
+def _softmax(op: fx.Node, dim: int) -> fx.Node:
+    """Or its logarithm, or the backward of either. In float32 at least, as inside the op's own kernel."""
     wide = replace(spec(op), dtype=torch.promote_types(spec(op).dtype, torch.float32))
     by_row = wide.dense([1 if at == dim else size for at, size in enumerate(wide.shape)])
 
@@ -68,3 +71,21 @@ def _expanded(op: fx.Node, dim: int) -> fx.Node:
         chances, gradient = output, call(aten.mul.Tensor, gradient, output)
     total = call(aten.sum.dim_IntList, gradient, [dim], True, like=by_row)
     return cast(call(aten.sub.Tensor, gradient, call(aten.mul.Tensor, chances, total)), spec(op))
+
+
+def _scatter_add(op: fx.Node, dim: int) -> fx.Node | None:
+    """Of one entry in each row, as in the backward of picking each token's log-probability."""
+    (total, index, source), whole = operands(op), spec(op)
+    by_row = tuple(1 if at == dim else size for at, size in enumerate(whole.shape))
+    if not spec(index).shape == spec(source).shape == by_row:
+        return None
+
+    def call(target: Any, *args: Any, like: Spec = whole, **kwargs: Any) -> fx.Node:
+        return add_call(op.graph, target, args, like, op, **kwargs)
+
+    count, numbers = whole.shape[dim], spec(index).dense([whole.shape[dim]])
+    classes = call(aten.arange.default, count, like=numbers, dtype=numbers.dtype, device=numbers.device)
+    shape = [count if at == dim else 1 for at in range(whole.ndim)]
+    classes = call(aten.view.default, classes, shape, like=numbers.dense(shape))
+    is_picked = call(aten.eq.Tensor, classes, index, like=replace(whole, dtype=torch.bool))
+    return call(aten.where.self, is_picked, call(aten.add.Tensor, total, source), total)

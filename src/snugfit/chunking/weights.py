@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from torch import fx
 
-from snugfit.chunking.expansions import expand_index_adds, expand_softmaxes
+from snugfit.chunking.expansions import expand_head, expand_index_adds
 from snugfit.chunking.head import last_matmul
 from snugfit.chunking.loops import fold_into_loops
 from snugfit.chunking.regions import Region
@@ -63,7 +63,7 @@ def with_chunked_weights(step: StepGraph, names: Container[str], ranks: int, thr
         if is_head and not through_logits:
             continue
         if is_head:
-            expand_softmaxes(step, cut.whole)
+            expand_head(step, cut.whole)
         expand_index_adds(sink)
         pieces = _pieces_of(first(sink), cut, is_head)
         # Whole, a gradient is still worth updating in pieces, as that spares the optimizer's temporaries.

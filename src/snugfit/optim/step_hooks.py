@@ -4,10 +4,11 @@ A hook that reads gradients needs them all to exist. Its code says whether it do
 some other way is stopped at that line.
 """
 
+import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -32,8 +33,8 @@ class HookNeedsGradientsError(PlanError):
         )
 
 
-def hooks_need_gradients(optimizer: Optimizer) -> bool:
-    before, after = step_hooks(optimizer)
+def need_gradients(before: Iterable[Callable[..., Any]], after: Iterable[Callable[..., Any]]) -> bool:
+    """Of the hooks on either side of a step."""
     return any(map(_may_touch_weights, before)) or any(not _GRADIENTS.isdisjoint(_names(hook)) for hook in after)
 
 
@@ -88,13 +89,17 @@ def _names(function: Any, depth: int = _DEPTH) -> Iterator[str]:
     if not (depth and isinstance(function, types.FunctionType)):
         return
     yield from (names := list(_names_in(function.__code__)))
-    known = inspect.getclosurevars(function).nonlocals
-    named = [*known.values(), *filter(callable, map(function.__globals__.get, names))]
-    holders = [owner, *known.values(), *map(function.__globals__.get, names)]
-    methods = (inspect.getattr_static(type(holder), name, None) for holder in holders for name in names)
+    named = [*_enclosed(function), *(function.__globals__[name] for name in names if name in function.__globals__)]
+    methods = (inspect.getattr_static(holder, name, None) for holder in (owner, *named) for name in names)
     for callee in [*named, *filter(inspect.isfunction, methods)]:
         if callable(callee) and not str(getattr(callee, "__module__", "")).startswith("torch"):
             yield from _names(callee, depth - 1)
+
+
+def _enclosed(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # a variable that has no value yet
+            yield cell.cell_contents
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -1,13 +1,13 @@
 """The object that `train_step` returns."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from snugfit import _torch
-from snugfit._torch.optim import has_foreign_step
+from snugfit._torch.optim import has_foreign_step, step_hooks
 from snugfit.capture.call import Call
 from snugfit.cost.optimizer import OptimizerProfile
 from snugfit.cost.optimizer.trial import closure_parameter
@@ -15,7 +15,7 @@ from snugfit.errors import PlanError
 from snugfit.escaping import printable
 from snugfit.ir.update import UpdateSpec
 from snugfit.optim.partial import Optimizer, weights_in
-from snugfit.optim.step_hooks import HookNeedsGradientsError, hooks_need_gradients
+from snugfit.optim.step_hooks import HookNeedsGradientsError, need_gradients
 from snugfit.runtime import interruption
 from snugfit.runtime.dispatch import Dispatcher
 from snugfit.runtime.module import Planned
@@ -38,8 +38,11 @@ class TrainStep(Planned):
     ) -> None:
         self._dispatcher, self._optimizers = dispatcher, optimizers
         self._max_norm, self._scaler = max_grad_norm, scaler if scaler and scaler.is_enabled() else None
-        self._has_accumulated = self._hook_needs_gradients = False
-        self._known: tuple[Hashable, UpdateSpec] | None = None  # with the weights and the groups that it is for
+        self._needs_norm = max_grad_norm is not None or self._scaler is not None
+        self._has_accumulated = self._hooks_need_gradients = False
+        # Finding out what the optimizers and their hooks allow takes a while, so it is done when those change.
+        self._weights_seen: object = None
+        self._hooks_seen: object = None
         with torch.enable_grad():
             dispatcher.prepare(example, self._spec())
 
@@ -53,7 +56,7 @@ class TrainStep(Planned):
                 if loss.requires_grad:
                     self._finish_as_in_eager(loss, call, update)
             except HookNeedsGradientsError:
-                self._hook_needs_gradients = True
+                self._hooks_need_gradients = True
                 raise
             self.grad_norm = update.norm
         return result
@@ -112,21 +115,25 @@ class TrainStep(Planned):
             parameters = self._dispatcher.parameters()
             if is_training and not self._has_accumulated:
                 _refuse_gradients_from_outside(parameters)
-            weights = [(id(each), each.requires_grad) for each in parameters.values()]
-            key = weights, list(map(id, weights_in(self._optimizers)))
-            if self._known is None or self._known[0] != key:
+            names = {id(each): name for name, each in parameters.items()}
+            trained = [name for name, each in parameters.items() if each.requires_grad]
+            key = trained, [names.get(id(each)) for each in weights_in(self._optimizers)]
+            if key != self._weights_seen:
                 check_optimizers(self._optimizers, parameters)
-                needs_norm = self._max_norm is not None or self._scaler is not None
-                self._known = key, spec_for(self._optimizers, self._dispatcher.model, needs_norm)  # type: ignore[assignment]
-            assert self._known
-            spec = self._known[1]
-            if any(map(_torch.runs_hooks_in_backward, parameters.values())):
-                return spec.holding("a weight has a gradient hook")
-            if self._hook_needs_gradients or any(map(hooks_need_gradients, self._optimizers)):
-                return spec.holding("a step hook may read them")
-            if any(map(has_foreign_step, self._optimizers)):
-                return spec.holding("the optimizer's step has been replaced")
-            return spec
+                self._by_optimizers = spec_for(self._optimizers, self._dispatcher.model, self._needs_norm)
+                self._weights_seen = key
+            reason = self._reason_to_hold(parameters.values())
+            return self._by_optimizers.holding(reason) if reason else self._by_optimizers
+
+    def _reason_to_hold(self, weights: Iterable[Tensor]) -> str:
+        hooks = list(map(step_hooks, self._optimizers))
+        if hooks != self._hooks_seen:
+            self._hooks_seen, self._hooks_need_gradients = hooks, any(need_gradients(*each) for each in hooks)
+        if self._hooks_need_gradients:
+            return "a step hook may read them"
+        if any(map(_torch.runs_hooks_in_backward, weights)):
+            return "a weight has a gradient hook"
+        return "the optimizer's step has been replaced" * any(map(has_foreign_step, self._optimizers))
 
 
 def spec_for(optimizer: Any, model: nn.Module, needs_norm: bool) -> UpdateSpec:
