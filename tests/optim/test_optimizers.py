@@ -55,6 +55,35 @@ class ByIndex(optim.SGD):
             weight -= 0.1 / (index + 1) * weight.grad
 
 
+class SkipsBadSteps(optim.SGD):
+    def step(self):
+        if all(weight.grad.isfinite().all() for weight in self.param_groups[0]["params"]):
+            super().step()
+
+
+class Lookahead(optim.SGD):
+    """It keeps its slow weights beside its state, and uses them later than any trial runs."""
+
+    def __init__(self, weights):
+        super().__init__(weights, lr=0.1)
+        self.steps, self.slow = 0, {each: each.detach().clone() for each in self.param_groups[0]["params"]}
+
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        self.steps += 1
+        for weight, slow in self.slow.items() if self.steps % 10 == 0 else ():
+            weight.copy_(slow.lerp_(weight, 0.5))
+
+
+class CountsBusySteps(optim.SGD):
+    def step(self):
+        (group,) = self.param_groups
+        if any(weight.grad is not None for weight in group["params"]):
+            group["steps"] = group.get("steps", 0) + 1
+        super().step()
+
+
 def muon_and_adamw(weights):
     weights = list(weights)
     matrices, rest = ([each for each in weights if (each.shape == (16, 16)) == kind] for kind in (True, False))
@@ -94,6 +123,8 @@ OPTIMIZERS = {
     "torchao": (torchao, "weights"),
     "global norm": (functools.partial(ClipsWhenLarge, lr=0.1), "all"),
     "by index": (ByIndex, "all"),
+    "skipping": (SkipsBadSteps, "all"),
+    "lookahead": (Lookahead, "all"),
 }
 OPTIONS = {"forward": next_word_loss, "backend": "eager", "memory": oracle.AMPLE}
 
@@ -131,6 +162,35 @@ def test_the_smallest_plan_has_room_for_the_optimizers_work(name):
 def test_a_rate_of_zero_at_the_start_hides_nothing():
     model = TinyWords()
     assert not OptimizerProfile.of(ClipsWhenLarge(model.parameters(), lr=0.0), model).divisibility().by_weight
+
+
+def test_a_norm_of_the_whole_weight_shows_in_16_bits_too():
+    model = TinyWords(words=1024).bfloat16()
+    assert OptimizerProfile.of(Lars(model.parameters(), lr=0.01), model).divisibility() == (True, frozenset())
+
+
+@pytest.mark.parametrize("shape", [(50257, 768), (50257, 700)])
+def test_state_that_may_be_quantised_is_not_cut_into_rows(shape):
+    with snugfit.LazyInitContext():
+        model = nn.Embedding(*shape)
+    assert OptimizerProfile.of(torchao(model.parameters()), model).divisibility() == (True, frozenset())
+
+
+def test_a_count_of_steps_advances_beside_a_weight_without_a_gradient():
+    model, batch = TinyWords(), word_batches()[0]
+    model.unused = nn.Parameter(torch.ones(3))
+    train = snugfit.train_step(model, optimizer := CountsBusySteps(model.parameters()), kwargs=batch, **OPTIONS)
+    for _ in range(3):
+        train(**batch)
+    assert optimizer.param_groups[0]["steps"] == 3
+    assert "held" not in train.plan.details["gradients"]
+
+
+def test_the_plan_has_room_for_a_fused_step_on_a_strided_weight():
+    model, batch = nn.Conv2d(64, 64, 3).to(memory_format=torch.channels_last), {"x": torch.ones(1, 64, 3, 3)}
+    optimizer, forward = ADAMW(model.parameters(), fused=True), lambda model, x: model(x).sum()
+    train = oracle.smallest_train_step(model, optimizer, (), batch, forward=forward, backend="eager")
+    assert oracle.measured_peak_of_steps(train, model, optimizer, batch) <= train.plan.peak_memory
 
 
 def test_one_that_searches_along_a_line_gets_its_closure():

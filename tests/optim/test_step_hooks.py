@@ -70,12 +70,18 @@ def masking_a_gradient(model, _optimizer, log):
     model.table.weight.register_hook(lambda gradient: log.append(total([gradient])) or gradient.tril())
 
 
+def zeroing_after(_model, optimizer, log):
+    optimizer.register_step_post_hook(lambda optimizer, *_: (log.append(0), optimizer.zero_grad()))
+
+
 def replacing_step(model, optimizer, log):
     step = optimizer.step
     optimizer.step = lambda: (Logger(model, log).note(), step())
 
 
-@pytest.mark.parametrize("add_hooks", [reading_after, decaying_before, masking_a_gradient, replacing_step])
+@pytest.mark.parametrize(
+    "add_hooks", [reading_after, decaying_before, masking_a_gradient, zeroing_after, replacing_step]
+)
 def test_whatever_needs_gradients_gets_them(add_hooks):
     assert "all are held" in compare(add_hooks).plans[-1].details["gradients"]
 

@@ -51,7 +51,8 @@ class Pair:
 def test_clipping_is_exact_whatever_is_kept(policy, max_norm):
     pair = Pair(TinyWords(is_tied=True, dropout=0.3), tier=f"mixed weights{policy}", max_grad_norm=max_norm)
     pair.assert_same_steps()
-    assert ("computed again" in pair.train.plan.details["gradients"]) == bool(policy)
+    assert ("kept until" in pair.train.plan.details["gradients"]) == ("keeping 0%" not in policy)
+    assert ("second_pass" in pair.train.plan.code) == bool(policy)
 
 
 def squares(model, x):
@@ -174,6 +175,20 @@ def test_an_input_gets_its_gradient():
     pair.train(x=ours)
     oracle.eager_step(pair.reference, pair.theirs, squares, {"x": theirs})
     oracle.assert_close(ours.grad, theirs.grad)
+
+
+def test_an_input_that_was_computed_from_a_weight_passes_its_gradient_on():
+    pair = Pair(mlp(8, 8, 8), squares, batches=[{"x": torch.ones(4, 8)}], max_grad_norm=0.1)
+    pair.train(x=pair.model[0](torch.ones(4, 8)))
+    oracle.eager_step(pair.reference, pair.theirs, squares, {"x": pair.reference[0](torch.ones(4, 8))}, 0.1)
+    pair.assert_same_steps()
+
+
+def test_gradients_may_have_a_dtype_of_their_own():
+    pair = Pair(TinyWords().bfloat16(), make=functools.partial(SGD, momentum=0, foreach=False))
+    for weight in (*pair.model.parameters(), *pair.reference.parameters()):
+        weight.grad_dtype = torch.float32
+    pair.assert_same_steps(tolerance=2e-2)
 
 
 def test_a_weight_that_is_also_read_through_an_alias_is_not_changed_early():
@@ -325,6 +340,10 @@ def test_after_half_an_update_steps_and_saves_refuse(action, error, ctrl_c_raise
     ):
         with pytest.raises(snugfit.PartialUpdateError, match=error.__name__):
             refused()
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        pair.model.load_state_dict(pair.reference.state_dict() | {"head.bias": torch.ones(1)})
+    with pytest.raises(snugfit.PartialUpdateError):
+        pair.model.state_dict()
     pair.model.load_state_dict(pair.reference.state_dict())
     pair.ours.load_state_dict(pair.theirs.state_dict())
     pair.assert_same_steps()
@@ -385,6 +404,9 @@ def test_bad_options_are_refused(options, message):
 
 def test_gradients_from_outside_are_refused_and_kept():
     pair = Pair()
+    pair.train.accumulate(**pair.batches[0])
+    pair.ours.zero_grad()
+    pair.assert_same_steps()
     next_word_loss(pair.model, **pair.batches[0]).backward()
     with pytest.raises(snugfit.PlanError, match=r"table\.weight already has a gradient"):
         pair.train(**pair.batches[0])

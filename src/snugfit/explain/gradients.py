@@ -1,7 +1,10 @@
 """Puts into words what becomes of a plan's gradients."""
 
+from collections import Counter
+
 from snugfit.escaping import printable
-from snugfit.ir.nodes import Primitive, first, slot_of, spec, storage
+from snugfit.ir.attributes import attrs
+from snugfit.ir.nodes import Primitive, first, slot_of, storage
 from snugfit.ir.schedule import Phase
 from snugfit.ir.sizes import evaluate
 from snugfit.ir.step import update_in
@@ -23,20 +26,19 @@ def describe_gradients(choice: Choice, update: UpdateSpec | None) -> dict[str, s
 
 def _updates(choice: Choice) -> list[str]:
     steps, sizes = choice.schedule.steps, choice.costs.sizes
-    calls = [step for step in steps if step.target is Primitive.UPDATE and step.phase is Phase.NOW]
+    calls = [step for step in steps if update_in(step.ops[0]) and step.phase is Phase.NOW]
     norm = next((at for at, step in enumerate(steps) if step.target is Primitive.TOTAL_NORM), None)
     if norm is None or not calls:
-        is_at_end = len(calls) == 1 and calls[0] is steps[-1]
-        how = "in one update after backward" if is_at_end else f"during backward, in {len(calls)} updates"
+        count = sum(step.chunks(sizes) if step.body else 1 for step in calls)
+        how = "in one update after backward" if count == 1 and calls[0] is steps[-1] else f"in {count} updates"
         return [f"used up {how}"] * bool(calls)
-    made_again = {value for step in steps[norm:] for value in step.writes}
-    gradients = [first(op) for step in calls for op in step.ops]
-    kept, again = (
-        sum(spec(each).nbytes(sizes) for each in gradients if (storage(each) in made_again) == is_again)
-        for is_again in (False, True)
-    )
-    parts = [f"{format_bytes(kept)} kept until their norm is known"] * bool(kept)
-    return [", and ".join(parts + [f"{format_bytes(again)} computed again after the norm"] * bool(again))]
+    made_again, is_kept = {value for step in steps[norm:] for value in step.writes}, Counter[bool]()
+    for op in (op for step in calls for op in step.ops):
+        cost = attrs(update_in(op) or op).update_cost
+        assert cost
+        is_kept[op.target is Primitive.UPDATE and storage(first(op)) not in made_again] += cost.nbytes
+    fates = {True: "kept until their norm is known", False: "computed again after the norm"}
+    return [", and ".join(f"{format_bytes(is_kept[key])} {fate}" for key, fate in fates.items() if is_kept[key])]
 
 
 def _in_pieces(choice: Choice) -> list[str]:

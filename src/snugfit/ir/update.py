@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+ACCUMULATED = "they are accumulated"
+
 
 @dataclass(frozen=True)
 class UpdateSpec:

@@ -38,6 +38,7 @@ class PartialStep:
         # Some count their steps in themselves or in a group, and each call must start from the same count.
         holders: list[Any] = [] if is_from_torch(optimizer) else [vars(optimizer), *self._groups]
         self._counts = [(holder, _numbers_in(holder)) for holder in holders]
+        self._advanced: list[dict[str, float]] = [{} for _ in holders]  # by any call, as one may pass a group over
         self._has_stepped = False
         self._new_states: dict[int, State] = {}  # of the weights of which some rows have been updated
 
@@ -84,6 +85,8 @@ class PartialStep:
         """The weights that had no gradient are still the optimizer's to look at, and torch's own would skip them."""
         if not self._has_stepped or (self._left and not is_from_torch(self._optimizer)):
             self._step([(at, weight, None) for at, weight in self._left.values()])
+        for (holder, _), advanced in zip(self._counts, self._advanced, strict=True):
+            holder.update(advanced)
 
     def _step(self, members: Sequence[tuple[int, Tensor, Tensor | None]]) -> None:
         """Each weight comes with the number of its group, and with its gradient."""
@@ -105,6 +108,8 @@ class PartialStep:
                 group["params"] = weights
             for _, weight, _ in members:
                 weight.grad = None
+        for (holder, numbers), advanced in zip(self._counts, self._advanced, strict=True):
+            advanced |= {key: value for key, value in _numbers_in(holder).items() if numbers.get(key) != value}
 
 
 def _numbers_in(holder: Mapping[str, Any]) -> dict[str, float]:

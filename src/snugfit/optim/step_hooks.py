@@ -21,15 +21,17 @@ from snugfit.optim.partial import Optimizer
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]  # of `step`, with the optimizer first
 
+_GRAD, _DATA = Tensor.grad, Tensor.data
 _DEPTH = 3  # of the calls that are followed
-_GRADIENTS = frozenset({"grad", "_grad", "clip_grad_norm_", "clip_grad_value_"})
+_GRADIENTS = frozenset({"grad", "_grad", "zero_grad", "clip_grad_norm_", "clip_grad_value_"})
 
 
 class HookNeedsGradientsError(PlanError):
-    def __init__(self, hook: object) -> None:
+    def __init__(self, hook: object, is_after: bool) -> None:
         super().__init__(
             f"the step hook {getattr(hook, '__qualname__', hook)} reads gradients, or changes weights before the step, "
-            "and this step did not keep all gradients. Later ones will"
+            "and this step did not keep all gradients. Later ones will. "
+            + ("Its update is complete" if is_after else "It has made no update")
         )
 
 
@@ -46,27 +48,29 @@ def run_before_step(optimizer: Optimizer, weights: Collection[Tensor]) -> Argume
             hook(optimizer, *arguments)
             continue
         versions = list(map(version, weights))
-        with _Watch(hook, weights, (Tensor.grad.__get__, Tensor.data.__get__, Tensor.data.__set__)):  # type: ignore[attr-defined, union-attr]
+        with _Watch(hook, weights, is_after=False):
             arguments = hook(optimizer, *arguments) or arguments
         if versions != list(map(version, weights)):
-            raise HookNeedsGradientsError(hook)
+            raise HookNeedsGradientsError(hook, is_after=False)
     return arguments
 
 
 def run_after_step(optimizer: Optimizer, weights: Collection[Tensor], arguments: Arguments) -> None:
     for hook in step_hooks(optimizer)[1]:
-        with _Watch(hook, weights, (Tensor.grad.__get__,)):  # type: ignore[union-attr]
+        with _Watch(hook, weights, is_after=True):
             hook(optimizer, *arguments)
 
 
 class _Watch(TorchFunctionMode):
-    def __init__(self, hook: object, weights: Collection[Tensor], forbidden: Collection[object]) -> None:
+    def __init__(self, hook: object, weights: Collection[Tensor], is_after: bool) -> None:
         super().__init__()
-        self._hook, self._weights, self._forbidden = hook, set(map(id, weights)), forbidden
+        self._hook, self._weights, self._is_after = hook, set(map(id, weights)), is_after
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in self._forbidden and id(args[0]) in self._weights:
-            raise HookNeedsGradientsError(self._hook)
+        attribute = getattr(function, "__self__", None)  # of which it is the getter or the setter
+        is_forbidden = attribute is _GRAD or (attribute is _DATA and not self._is_after)
+        if is_forbidden and id(args[0]) in self._weights:
+            raise HookNeedsGradientsError(self._hook, self._is_after)
         return function(*args, **(kwargs or {}))
 
 
@@ -76,7 +80,8 @@ def _is_own(hook: object) -> bool:
 
 def _may_touch_weights(hook: Callable[..., Any]) -> bool:
     names = set() if _is_own(hook) else set(_names(hook))
-    return any(name in _GRADIENTS or name == "data" or (name[-1] == "_" != name[0]) for name in names)
+    in_place = {name for name in names if name.endswith("_") and not name.startswith("_")}
+    return bool(in_place or names & {*_GRADIENTS, "data"})
 
 
 def _names(function: Any, depth: int = _DEPTH) -> Iterator[str]:

@@ -62,7 +62,7 @@ class Dispatcher:
             take, tape = self._caller.rehearse(situation.call, situation.shapes, situation.dims, situation.world)
         try:
             situation = _minding_aliases(situation, take)
-            self._lookups[situation.update].add(situation, take, tape)
+            self._lookups[situation.spec].add(situation, take, tape)
         finally:
             take.abandon()
 
@@ -145,7 +145,7 @@ class Dispatcher:
         """Late outputs come with the rows of all ranks, and so do the others if some rank has none."""
         assert self.ranks
         with self.telling_failures():
-            cuts = self._lookups[situation.update].cuts(situation, take)
+            cuts = self._lookups[situation.spec].cuts(situation, take)
         own = functools.partial(joining.own_rows, rows=situation.rows, rank=self.ranks.rank)
         cuts, late_cuts = cuts[: len(take.outputs)], cuts[len(take.outputs) :]
         if deliver := take.settle(list(map(own, outputs, cuts)) if 0 in situation.rows else outputs):
@@ -153,7 +153,7 @@ class Dispatcher:
 
     def _start(self, situation: Situation, take: Take, update: Update | None) -> tuple[Run, Sequence[Tensor]]:
         """Run forward, and return its outputs too."""
-        match = self._lookups[situation.update].find(situation, take)
+        match = self._lookups[situation.spec].find(situation, take)
         program, binding = match.program, match.binding
         is_beside_others = self._waiting.make_room(program, situation.held).bytes > 0
         routine = (
@@ -194,7 +194,7 @@ class Dispatcher:
 
 
 def _minding_aliases(situation: Situation, take: Take) -> Situation:
-    spec = situation.update
+    spec = situation.spec
     if spec and not spec.holds_gradients and torch.is_grad_enabled() and shares_a_trained_weight(take.log):
-        return situation._replace(update=spec.holding("a weight shares its memory with another tensor"))
+        return situation._replace(spec=spec.holding("a weight shares its memory with another tensor"))
     return situation

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from snugfit._torch import version
 from snugfit.errors import PartialUpdateError
 from snugfit.optim.partial import Optimizer
 
@@ -61,7 +62,7 @@ def refuse_if_partly_updated(model: nn.Module) -> None:
         raise PartialUpdateError(mark.message)
 
 
-def unmark(model: nn.Module, *_hook_arguments: object) -> None:
+def unmark(model: nn.Module) -> None:
     if mark := _marks.pop(model, None):
         for handle in mark.handles:
             handle.remove()
@@ -76,7 +77,18 @@ class _Mark:
         refusal = _Refusal(self.message)
         savers = [*model.modules(), *(each for each in optimizers if hasattr(each, "register_state_dict_pre_hook"))]
         self.handles = [each.register_state_dict_pre_hook(refusal) for each in savers]
-        self.handles.append(model.register_load_state_dict_post_hook(unmark))
+        self.handles.append(model.register_load_state_dict_post_hook(_unmark_if_loaded))
+        self.stamps = _stamps(model)
+
+
+def _unmark_if_loaded(model: nn.Module, _incompatible_keys: object) -> None:
+    """This hook also runs in a load that is about to fail."""
+    if (mark := _marks.get(model)) and mark.stamps.isdisjoint(_stamps(model)):
+        unmark(model)
+
+
+def _stamps(model: nn.Module) -> set[tuple[int, int]]:
+    return {(id(weight), version(weight)) for weight in model.parameters() if weight.requires_grad}
 
 
 class _Refusal:

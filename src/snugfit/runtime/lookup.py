@@ -126,7 +126,7 @@ class ProgramLookup:
     def _request(self, situation: Situation, tape: Tape) -> Request:
         caller = self._caller
         form, shapes, dims = situation.call.form, situation.shapes, situation.dims
-        return Request(caller.model, caller.state, form, shapes, tape, dims, update=situation.update)
+        return Request(caller.model, caller.state, form, shapes, tape, dims, update=situation.spec)
 
 
 def _agreed_match(matches: Sequence[Match], take: Take, ranks: Ranks) -> Match | None:

@@ -11,13 +11,12 @@ from snugfit.capture.calling import OneDevice
 from snugfit.capture.tape.log import World
 from snugfit.distributed.gather_cache import GatherCache
 from snugfit.distributed.ranks import Occasion, Ranks
-from snugfit.ir.update import UpdateSpec
+from snugfit.ir.update import ACCUMULATED, UpdateSpec
 from snugfit.runtime.batch import LocalBatch
 from snugfit.runtime.joining import OnMesh
 from snugfit.runtime.waiting import Held
 
 _ONE_DEVICE = OneDevice()
-_ACCUMULATED = "they are accumulated"
 
 
 class Situation(NamedTuple):
@@ -30,7 +29,7 @@ class Situation(NamedTuple):
     world: World
     has_gradients: bool
     held: Held  # by earlier calls that wait for their backward
-    update: UpdateSpec | None  # of a whole training step
+    spec: UpdateSpec | None  # of a whole training step
 
     def without_empty_ranks(self) -> "Situation":
         """For an example, whose plan must serve a row on each rank."""
@@ -44,17 +43,17 @@ def any_has_gradient(parameters: Mapping[str, Tensor]) -> bool:
     return any([parameter.grad is not None for parameter in parameters.values()])  # noqa: C419
 
 
-def alone(call: Call, parameters: Mapping[str, Tensor], held: Held, update: UpdateSpec | None) -> Situation:
+def alone(call: Call, parameters: Mapping[str, Tensor], held: Held, spec: UpdateSpec | None) -> Situation:
     has_gradients = any_has_gradient(parameters)
-    update = update.holding(_ACCUMULATED) if update and has_gradients else update
-    return Situation(call, call.shapes, None, (), _ONE_DEVICE, has_gradients, held, update)
+    spec = spec.holding(ACCUMULATED) if spec and has_gradients else spec
+    return Situation(call, call.shapes, None, (), _ONE_DEVICE, has_gradients, held, spec)
 
 
 def on_mesh(
     call: Call,
     parameters: Mapping[str, Tensor],
     held: Held,
-    update: UpdateSpec | None,
+    spec: UpdateSpec | None,
     ranks: Ranks,
     batch_dims: BatchDims,
     kept: GatherCache,
@@ -62,19 +61,19 @@ def on_mesh(
     """The ranks also settle whether their kept weights still hold, and whether any are wanted."""
     batch, layout = LocalBatch.of(call, batch_dims), zlib.crc32(repr(_layouts(call)).encode())
     own = [batch.rows, batch.digest, layout, kept.count_current(parameters)]
-    own += [int(kept.is_wanted), int(any_has_gradient(parameters)), int(bool(update and update.holds_gradients)), *held]
+    own += [int(kept.is_wanted), int(any_has_gradient(parameters)), int(bool(spec and spec.holds_gradients)), *held]
     rows, digests, layouts, counts, *rest = map(list, zip(*ranks.exchange(own, Occasion.FORWARD), strict=True))
     batch.check(ranks, rows, digests)
     wants_kept, has_gradients, holds_gradients, *most_held = map(max, rest)
-    if update and (has_gradients or holds_gradients):
-        update = update.holding(_ACCUMULATED if has_gradients else "another rank needs them")
+    if spec and (has_gradients or holds_gradients):
+        spec = spec.holding(ACCUMULATED if has_gradients else "another rank needs them")
     kept.is_wanted = bool(wants_kept or has_gradients)
     if len(set(counts)) > 1:
         kept.tensors.clear()
     if len(set(layouts)) > 1:
         call = _laid_out_alike(call, ranks, leader=rows.index(max(rows)))
     shapes, world = batch.with_rows(sum(rows)), OnMesh(ranks, rows)
-    return Situation(call, shapes, batch.dims, tuple(rows), world, bool(has_gradients), Held(*most_held), update)
+    return Situation(call, shapes, batch.dims, tuple(rows), world, bool(has_gradients), Held(*most_held), spec)
 
 
 def _layouts(call: Call) -> list[tuple[tuple[int, ...], bool]]:

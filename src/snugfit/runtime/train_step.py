@@ -1,6 +1,6 @@
 """The object that `train_step` returns."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from snugfit.cost.optimizer import OptimizerProfile
 from snugfit.cost.optimizer.trial import closure_parameter
 from snugfit.errors import PlanError
 from snugfit.escaping import printable
-from snugfit.ir.update import UpdateSpec
+from snugfit.ir.update import ACCUMULATED, UpdateSpec
 from snugfit.optim.partial import Optimizer, weights_in
 from snugfit.optim.step_hooks import HookNeedsGradientsError, need_gradients
 from snugfit.runtime import interruption
@@ -44,7 +44,7 @@ class TrainStep(Planned):
         self._weights_seen: object = None
         self._hooks_seen: object = None
         with torch.enable_grad():
-            dispatcher.prepare(example, self._spec())
+            dispatcher.prepare(example, self._spec_to_train(example))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Return what `forward` does, detached. Gradients from `accumulate` are part of the update."""
@@ -52,20 +52,21 @@ class TrainStep(Planned):
         with interruption.Uninterrupted(dispatcher.model, self._optimizers) as changing, torch.enable_grad():
             update = Update(self._optimizers, self._max_norm, self._scaler, dispatcher.ranks, changing)
             try:
-                result, loss = dispatcher.run(call, self._spec(), update)
-                if loss.requires_grad:
+                result, loss = dispatcher.run(call, self._spec_to_train(call), update)
+                if not update.is_finished:
                     self._finish_as_in_eager(loss, call, update)
             except HookNeedsGradientsError:
                 self._hooks_need_gradients = True
                 raise
-            self.grad_norm = update.norm
+            self.grad_norm, self._has_accumulated = update.norm, False
         return result
 
     def accumulate(self, *args: Any, **kwargs: Any) -> Any:
         """Only add this batch's gradients, for the next call to update with. That needs room for all of them."""
         interruption.refuse_if_partly_updated(self._dispatcher.model)
+        call = Call.of(args, kwargs)
         with torch.enable_grad():
-            result, loss = self._dispatcher.run(Call.of(args, kwargs), self._spec().holding("they are accumulated"))
+            result, loss = self._dispatcher.run(call, self._spec_to_train(call).holding(ACCUMULATED))
             self._has_accumulated = True
             (self._scaler.scale(loss) if self._scaler else loss).backward()
         return result
@@ -73,7 +74,7 @@ class TrainStep(Planned):
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """Run `forward` alone, without gradients, in whichever mode the model is."""
         with torch.no_grad():
-            return self._dispatcher.run(Call.of(args, kwargs), self._spec(is_training=False))[0]
+            return self._dispatcher.run(Call.of(args, kwargs), self._spec())[0]
 
     def accept_partial_update(self) -> None:
         """Let steps and saves go on, after an error has left only some of the weights updated."""
@@ -88,7 +89,7 @@ class TrainStep(Planned):
                 return losses.pop().detach()
             self._drop_gradients()
             with torch.enable_grad():
-                _, loss = self._dispatcher.run(call, self._spec(is_training=False).holding(""))
+                _, loss = self._dispatcher.run(call, self._spec().holding(ACCUMULATED))
                 loss.backward()
             update.clip_held_gradients()
             return loss.detach()  # type: ignore[no-any-return]
@@ -109,12 +110,18 @@ class TrainStep(Planned):
         for weight in self._dispatcher.parameters().values():
             weight.grad = None
 
-    def _spec(self, is_training: bool = True) -> UpdateSpec:
+    def _spec_to_train(self, call: Call) -> UpdateSpec:
+        if not self._has_accumulated:
+            with self._dispatcher.telling_failures():
+                _refuse_gradients_from_outside(self._dispatcher.parameters())
+        if any(tensor.grad_fn for tensor in call.tensors):
+            return self._spec().holding("an input has a history, which may lead to the weights")
+        return self._spec()
+
+    def _spec(self) -> UpdateSpec:
         """What the optimizers and the hooks allow just now."""
         with self._dispatcher.telling_failures():
             parameters = self._dispatcher.parameters()
-            if is_training and not self._has_accumulated:
-                _refuse_gradients_from_outside(parameters)
             names = {id(each): name for name, each in parameters.items()}
             trained = [name for name, each in parameters.items() if each.requires_grad]
             key = trained, [names.get(id(each)) for each in weights_in(self._optimizers)]
@@ -125,7 +132,7 @@ class TrainStep(Planned):
             reason = self._reason_to_hold(parameters.values())
             return self._by_optimizers.holding(reason) if reason else self._by_optimizers
 
-    def _reason_to_hold(self, weights: Iterable[Tensor]) -> str:
+    def _reason_to_hold(self, weights: Collection[Tensor]) -> str:
         hooks = list(map(step_hooks, self._optimizers))
         if hooks != self._hooks_seen:
             self._hooks_seen, self._hooks_need_gradients = hooks, any(need_gradients(*each) for each in hooks)
@@ -133,6 +140,8 @@ class TrainStep(Planned):
             return "a step hook may read them"
         if any(map(_torch.runs_hooks_in_backward, weights)):
             return "a weight has a gradient hook"
+        if any(each.grad_dtype not in (each.dtype, None) for each in weights):  # type: ignore[attr-defined]
+            return "a weight has a grad_dtype of its own"
         return "the optimizer's step has been replaced" * any(map(has_foreign_step, self._optimizers))
 
 

@@ -39,6 +39,8 @@ class Update:
         self._factor: Tensor | None = None  # that unscales and clips
         self._is_skipped = False
         self._arguments: list[Arguments] = []
+        self._steps: list[PartialStep] = []
+        self.is_finished = False
 
     def scaled(self, loss: Tensor) -> Tensor:
         return self._scaler.scale(loss) if self._scaler else loss
@@ -72,21 +74,22 @@ class Update:
         if not self._is_skipped:
             self._rescale([gradient for _, gradient in gradients])
             pairs = [(weight := self.weights[name], _as_gradient_of(weight, local)) for name, local in gradients]
-            for step in self._steps:
+            for step in self._begun():
                 step.update(pairs)
 
     def update_rows(self, gradient: Named, start: int) -> None:
         if not self._is_skipped:
             name, rows = gradient
             self._rescale([rows])
-            for step in self._steps:
+            for step in self._begun():
                 step.update_rows(self.weights[name], rows.contiguous(), start)
 
     def finish(self) -> None:
         """After generated code has given it every gradient."""
+        self.is_finished = True
         if self._is_skipped:
             return
-        for step in self._steps:
+        for step in self._begun():
             step.finish()
         self._changing.complete()
         for optimizer, arguments in zip(self._optimizers, self._arguments, strict=True):
@@ -110,12 +113,14 @@ class Update:
                 optimizer.step(*closure_for(optimizer))
             self._changing.complete()
 
-    @functools.cached_property
-    def _steps(self) -> list[PartialStep]:
-        self._arguments = [run_before_step(each, self.weights.values()) for each in self._optimizers]
-        self._changing.begin()
-        pairs = zip(self._optimizers, self._arguments, strict=True)
-        return [PartialStep(optimizer, args[1:], kwargs) for optimizer, (args, kwargs) in pairs]
+    def _begun(self) -> list[PartialStep]:
+        """The first time, this runs the pre-hooks, and from then on Ctrl-C waits."""
+        if not self._steps:
+            self._arguments = [run_before_step(each, self.weights.values()) for each in self._optimizers]
+            self._changing.begin()
+            pairs = zip(self._optimizers, self._arguments, strict=True)
+            self._steps = [PartialStep(optimizer, args[1:], kwargs) for optimizer, (args, kwargs) in pairs]
+        return self._steps
 
     def _rescale(self, gradients: list[Tensor]) -> None:
         if self._factor is not None and gradients:

@@ -2,9 +2,13 @@
 
 For torch's own classes that is known. Any other trains a miniature of the model in each way, from the same gradients,
 and the results are compared. So a global norm, a shared rate or state that goes by a weight's index all show.
+Rows are also only for a weight on which it runs nothing but pointwise ops.
 """
 
+import contextlib
 import functools
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
@@ -13,13 +17,14 @@ import torch
 from torch import Tensor
 
 from snugfit._torch import optim
+from snugfit.cost.optimizer.instances import tensors_beside_state
 from snugfit.cost.optimizer.sandbox import Sandbox
 from snugfit.cost.optimizer.trial import Trial, closure_parameter
 from snugfit.ir.spec import Spec
 from snugfit.optim.partial import Optimizer, PartialStep, weights_in
 
 Gradients: TypeAlias = list[tuple[Tensor, Tensor]]  # each after its weight
-Outcome: TypeAlias = dict[str | None, list[Tensor]]  # by a weight's name, its values and its state
+Way: TypeAlias = Callable[[Optimizer, Gradients], None]  # to take one step
 
 _ELEMENTWISE = "SGD Adam AdamW Adamax NAdam RAdam Adagrad Adadelta RMSprop Rprop ASGD"
 _KNOWN = {getattr(torch.optim, name): True for name in _ELEMENTWISE.split()}
@@ -32,6 +37,12 @@ _LEAST_RATE = 1e-2  # a schedule may start at 0, where every way gives the same
 class Divisibility(NamedTuple):
     by_weight: bool
     by_rows: frozenset[str] = frozenset()
+
+
+class Outcome(NamedTuple):
+    values: dict[str | None, list[Tensor]]  # by a weight's name, its values and its state
+    holds_weights: bool  # outside its groups too, and so could change one that it is not shown
+    elementwise: frozenset[str]
 
 
 def divisibility(trials: list[Trial]) -> Divisibility:
@@ -57,19 +68,32 @@ def _if_known(sandbox: Sandbox, optimizers: list[Optimizer]) -> Divisibility | N
 
 
 def _by_comparing(trial: Trial) -> Divisibility:
-    def outcome(way: Callable[[Optimizer, Gradients], None]) -> Outcome:
+    def outcome(way: Way) -> Outcome:
         return trial.run_in_miniature(_ELEMENTS, functools.partial(_train, way))
 
-    expected = outcome(_at_once)
-    try:
-        if _agreeing(expected, outcome(_by_weight), exactly=True) != expected.keys():
-            return Divisibility(False)
-    except Exception:
-        return Divisibility(False)
-    try:
-        return Divisibility(True, frozenset(filter(None, _agreeing(expected, outcome(_by_rows), exactly=False))))
-    except Exception:
-        return Divisibility(True)
+    expected, found = outcome(_at_once), Divisibility(False)
+    with contextlib.suppress(Exception):  # an optimizer that fails in some way cannot be used in that way
+        if expected.holds_weights or _agreeing(expected, outcome(_by_weight), exactly=True) != expected.values.keys():
+            return found
+        found = Divisibility(True)
+        if candidates := expected.elementwise and expected.elementwise & trial.run(Sandbox(), _at_full_size):
+            found = Divisibility(True, candidates & _agreeing(expected, outcome(_by_rows), exactly=False))
+    return found
+
+
+def _at_full_size(sandbox: Sandbox, optimizers: list[Optimizer]) -> frozenset[str]:
+    """How it stores its state may depend on a weight's size."""
+    for optimizer in 2 * optimizers:
+        optimizer.step()
+    return _elementwise(sandbox, optimizers)
+
+
+def _elementwise(sandbox: Sandbox, optimizers: list[Optimizer]) -> frozenset[str]:
+    """By the ops that it has run. State can be cut into rows only if it is plain, and in its usual place."""
+    others = [tensor for each in optimizers for tensor in tensors_beside_state(each) if tensor.numel() > 1]
+    return frozenset(
+        () if others or sandbox.trace.has_subclasses else _names(sandbox, optimizers) - sandbox.trace.mixed
+    )
 
 
 def _at_once(optimizer: Optimizer, gradients: Gradients) -> None:
@@ -97,26 +121,41 @@ def _by_rows(optimizer: Optimizer, gradients: Gradients) -> None:
     step.finish()
 
 
-def _train(way: Callable[[Optimizer, Gradients], None], sandbox: Sandbox, optimizers: list[Optimizer]) -> Outcome:
+def _train(way: Way, sandbox: Sandbox, optimizers: list[Optimizer]) -> Outcome:
     weights, draws = weights_in(optimizers), torch.Generator().manual_seed(0)
-    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    for group in groups:
         if isinstance(group.get("lr"), float | int):
             group["lr"] = max(group["lr"], _LEAST_RATE)
+    values: dict[str | None, list[Tensor]] = defaultdict(list)
+
+    def step(scale: float, first_scale: float) -> None:
+        for optimizer in optimizers:
+            trained = [each for each in weights_in([optimizer]) if each.requires_grad]
+            scales = itertools.chain([first_scale], itertools.repeat(scale))
+            way(optimizer, [(each, _gradient(sandbox, each, next(scales), draws)) for each in trained])
+
+    def note() -> None:
+        for optimizer in optimizers:
+            for weight in weights_in([optimizer]):
+                own, name = sandbox.stand_in(weight), sandbox.name_of(weight)
+                with optim.unobserved():
+                    values[name] += [
+                        each.detach().clone() for each in (own, *_tensors_in(optimizer.state.get(weight, {})))
+                    ]
+        rates = [value for group in groups for value in group.values() if isinstance(value, float)]
+        values[None].append(torch.tensor(rates, dtype=torch.float64))
+
     with torch.no_grad():
         for weight in weights:  # small, so that a step shows in 16 bits
             weight.sub_(0.5).mul_(_LEAST_RATE).grad = None
         for scale in _SCALES:
-            for optimizer in optimizers:
-                trained = [each for each in weights_in([optimizer]) if each.requires_grad]
-                way(optimizer, [(each, _gradient(sandbox, each, scale, draws)) for each in trained])
-    outcome: Outcome = defaultdict(list)
-    for optimizer in optimizers:
-        for weight in weights_in([optimizer]):
-            own = sandbox.stand_in(weight)
-            outcome[sandbox.name_of(weight)] += [own.detach(), *_tensors_in(optimizer.state.get(weight, {}))]
-        rates = [value for group in optimizer.param_groups for value in group.values() if isinstance(value, float)]
-        outcome[None].append(torch.tensor(rates, dtype=torch.float64))
-    return outcome
+            step(scale, scale)
+        note()
+        step(1.0, math.nan)  # some skip the whole step for one such gradient
+        note()
+    holds_weights = any(sandbox.name_of(tensor) for each in optimizers for tensor in tensors_beside_state(each))
+    return Outcome(values, holds_weights, _elementwise(sandbox, optimizers))
 
 
 def _gradient(sandbox: Sandbox, weight: Tensor, scale: float, draws: torch.Generator) -> Tensor:
@@ -144,8 +183,8 @@ def _agreeing(expected: Outcome, found: Outcome, exactly: bool) -> set[str | Non
 
     return {
         name
-        for name, tensors in expected.items()
-        if len(found[name]) == len(tensors) and all(map(agree, found[name], tensors))
+        for name, tensors in expected.values.items()
+        if len(found.values[name]) == len(tensors) and all(map(agree, found.values[name], tensors))
     }
 
 

@@ -49,6 +49,16 @@ def rebuilt(optimizers: list[Optimizer], convert: Convert) -> list[Optimizer]:
     return list(map(new, optimizers))
 
 
+def tensors_beside_state(optimizer: Optimizer) -> list[Tensor]:
+    """Those that it can reach other than as the weights of its groups, or through its `state`."""
+    found: list[Tensor] = []
+    copier = _Copier(lambda tensor, _: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    for usual in (optimizer.state, *(group["params"] for group in optimizer.param_groups)):
+        copier.copies[id(usual)] = usual
+    copier.copy(optimizer, _DEPTH, None)
+    return found
+
+
 def _found(value: Any) -> Iterator[Optimizer]:
     if _is_optimizer(value):
         inner = getattr(value, "optimizer", None)

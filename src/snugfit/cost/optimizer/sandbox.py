@@ -49,6 +49,7 @@ class Trace:
     # For LAPACK's ops and custom ones, whose insides fakes hide: the largest tensor's elements, and the workspace.
     custom_ops: dict[_torch.OpOverload, tuple[int, int]] = field(default_factory=dict)
     gathers: bool = False  # whether it needs more than its own shard of a weight
+    mixed: set[str] = field(default_factory=set)  # the weights of which it does not treat each entry by itself
     searches: bool = False  # whether it has called its closure several times in a step
     has_subclasses: bool = False
     has_updated: bool = False
@@ -175,9 +176,18 @@ class Sandbox:
             self._account_custom(op, args, kwargs, max(tensor.numel() for tensor in given))
         trace.has_updated |= any(isinstance(tensor, nn.Parameter) or self.owner(tensor) for tensor in written)
         trace.gathers |= any(self._is_gathered(op, tensor, args) for tensor in given)
+        trace.mixed.update(self._mixed(op, given))
+        if op.__name__.startswith("_fused_") and kind_of(op) is Kind.FOREACH:  # the CPU's kernels copy a strided tensor
+            self._borrow(max((each.nbytes for each in args[0] if each.is_cpu and not each.is_contiguous()), default=0))
         trace.calls += 1
         for block in touched.values():
             trace.traffic[block.owner] += block.nbytes * (2 if written else 1)  # what changes is read and written
+
+    def _mixed(self, op: _torch.OpOverload, given: list[Tensor]) -> Iterator[str]:
+        is_elementwise = kind_of(op) in (Kind.POINTWISE, Kind.FOREACH, Kind.FACTORY)
+        for tensor in given:
+            if (owner := self.owner(tensor)) and not (is_elementwise and tensor.shape == self._shapes[owner]):
+                yield owner
 
     def _is_gathered(self, op: _torch.OpOverload, tensor: Tensor, args: Any) -> bool:
         """On a mesh only some ops work on shards, and of those only a reduction of all entries works on a view."""

@@ -118,9 +118,10 @@ class Trial:
 
 
 def shrunk(spec: Spec, elements: int) -> Spec:
+    """To powers of two, which whole blocks of quantised state fill."""
     shape = spec.geometry({})[0]
     while math.prod(shape) > elements:
-        shape[shape.index(max(shape))] = (max(shape) + 1) // 2
+        shape[shape.index(max(shape))] = 1 << ((max(shape) - 1).bit_length() - 1)
     return spec.dense(shape)
 
 
