@@ -5,7 +5,6 @@ torchrun --nproc-per-node 2 examples/finetune.py distilbert/distilgpt2 book.txt 
 """
 
 import argparse
-import functools
 import itertools
 import os
 from pathlib import Path
@@ -54,26 +53,22 @@ def batches():
 
 
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False).to(device).train()
-make_optimizer = functools.partial(torch.optim.AdamW, lr=args.lr, fused=True)
-step = snugfit.compile(
+optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
+step = snugfit.train_step(
     model,
+    optimizer,
     kwargs=next(batches()),  # the largest batch: a smaller one, as at the end of an epoch, reuses its plan
     memory=args.memory,
     mesh=mesh,
     # With the loss inside the plan, the logits need never exist whole.
     forward=lambda model, **batch: model(**batch, use_cache=False).loss,
-    optimizer=make_optimizer,
     backend=args.backend,
 )
 if rank == 0:
     print(step.plan)
 
-optimizer = make_optimizer(model.parameters())
 for number, batch in enumerate(itertools.islice(batches(), args.steps), 1):
-    loss = step(**batch)
-    loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
+    loss = step(**batch)  # forward, backward and the update
     if rank == 0:
         print(f"step {number}  loss {loss.item():.4f}")
 

@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import snugfit
+from snugfit._torch import inductor
 from snugfit.cli import builtin, depth, model, planning
 from snugfit.cli.main import app
 
@@ -18,6 +19,14 @@ def make():
     model = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Linear(64, 64))
     return model, torch.randn(4, 8)
 """
+
+
+@pytest.fixture
+def coupled(tmp_path, monkeypatch):
+    (tmp_path / "coupled_model.py").write_text(COUPLED)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return "coupled_model:make"
 
 
 def command(*args):
@@ -37,6 +46,31 @@ def test_a_folder_is_planned_saved_and_reported_and_the_plan_compiles(tiny, tmp_
     assert snugfit.Plan.load(tmp_path / "plan.json").budget == 1 << 20
 
 
+@pytest.mark.filterwarnings("error:the saved plan was made")
+@pytest.mark.parametrize("step", ["update", "clipped", "backward"])
+def test_a_saved_plan_is_used_without_a_search(step, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(inductor, "has_toolchain", lambda _: False)  # compiling kernels would take most of the time
+    options = ["--cluster", "cpu", "--batch", 2, "--seq", 16, "--memory", "1MiB", "--out", tmp_path / "plan.json"]
+    planned = facts(tiny, *options, *["--step", step] * (step != "update"))
+    built, tokens = AutoModelForCausalLM.from_pretrained(tiny).train(), torch.zeros(2, 16, dtype=torch.int64)
+    given = {
+        "kwargs": {"input_ids": tokens, "labels": tokens},
+        "forward": model.loss_of,
+        "plan": tmp_path / "plan.json",
+    }
+    given["optimizer"] = torch.optim.AdamW(built.parameters(), fused=True)
+    if step == "backward":
+        compiled = snugfit.compile(built, **given)
+    else:
+        compiled = snugfit.train_step(built, **given, max_grad_norm=0.3 if step == "clipped" else None)
+    assert (planned["step"], planned["budget"]) == (step, compiled.plan.budget)
+
+
+def test_a_model_without_a_loss_is_planned_for_compile(coupled):
+    assert facts(coupled, "--cluster", "cpu")["step"] == "backward"
+    assert "must return the loss" in command("plan", coupled, "--cluster", "cpu", "--step", "clipped").stderr
+
+
 def test_a_config_reads_the_same_from_windows(tiny, tmp_path):
     (tmp_path / "my config.json").write_text((tiny / "config.json").read_text(), "utf-8-sig", newline="\r\n")
     plain, windows = (
@@ -48,11 +82,8 @@ def test_a_config_reads_the_same_from_windows(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_largest_batch_fits_and_the_next_does_not(tmp_path, monkeypatch):
-    (tmp_path / "coupled_model.py").write_text(COUPLED)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    options = ["coupled_model:make", "--cluster", "cpu", "--memory", "200KiB"]
+def test_the_largest_batch_fits_and_the_next_does_not(coupled):
+    options = [coupled, "--cluster", "cpu", "--memory", "200KiB"]
     largest = facts(*options, "--batch", "max")
     assert largest["fits"] and 2 < largest["batch"] < planning.MOST_ROWS
     refused = facts(*options, "--batch", largest["batch"] + 1)

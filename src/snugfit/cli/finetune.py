@@ -1,7 +1,6 @@
 """`snugfit run` from start to end: open, check, compile, train, compare, save."""
 
 import contextlib
-import functools
 import os
 import time
 from collections.abc import Iterator
@@ -16,10 +15,9 @@ from snugfit.cli.launch import launched
 from snugfit.cli.model import load_config, load_model, load_tokenizer, loss_of, move, quieten_transformers
 from snugfit.cli.resuming import Checkpoints, fingerprint
 from snugfit.cli.training import Outcome, inputs, train
-from snugfit.cost.optimizer import MakeOptimizer
 from snugfit.distributed.ranks import Alone, Ranks
 from snugfit.report.plan import Plan
-from snugfit.runtime.module import CompiledModule, original
+from snugfit.runtime.train_step import TrainStep
 from snugfit.units import format_bytes, format_seconds
 
 
@@ -52,17 +50,16 @@ def finetune(job: Job) -> None:
             move(model, device)
         _introduce(job, ranks, model, rows.numel(), passes=wanted / len(rows))
 
-        make_optimizer = functools.partial(torch.optim.AdamW, lr=job.lr, fused=True)
-        step = _compile(job, ranks, model, make_optimizer)
-        optimizer = make_optimizer(model.parameters())
-        if checkpoints and done:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=job.lr, fused=True)
+        step = _compile(job, ranks, model, optimizer)
+        if checkpoints and done:  # only now are the weights built and sharded
             checkpoints.load(done, model, optimizer)
             optimizer.param_groups[0]["lr"] = job.lr
             display.fact("resumed", f"after step {done}")
             display.say()
         if done < job.steps:
             own = text.batches(rows, job.batch, ranks.rank, ranks.size, job.seed, done)
-            outcome = _train(job, step, optimizer, (each.to(device) for each in own), checkpoints, done)
+            outcome = _train(job, step, model, optimizer, (each.to(device) for each in own), checkpoints, done)
             _compare(step.plan, outcome, ranks.largest(outcome.peak_memory))
 
         if job.save:
@@ -73,7 +70,8 @@ def finetune(job: Job) -> None:
 
 def _train(
     job: Job,
-    step: CompiledModule,
+    step: TrainStep,
+    model: PreTrainedModel,
     optimizer: torch.optim.Optimizer,
     batches: Iterator[torch.Tensor],
     checkpoints: Checkpoints | None,
@@ -84,9 +82,9 @@ def _train(
         def note(number: int, loss: float) -> None:
             show(number, loss)
             if checkpoints and job.is_checkpointed(number):
-                checkpoints.save(number, original(step), optimizer)
+                checkpoints.save(number, model, optimizer)
 
-        return train(step, optimizer, batches, range(done + 1, job.steps + 1), job.seed, note)
+        return train(step, model, optimizer, batches, range(done + 1, job.steps + 1), job.seed, note)
 
 
 def _check_vocabulary(highest: int, known: int) -> None:
@@ -94,18 +92,18 @@ def _check_vocabulary(highest: int, known: int) -> None:
         raise JobError(f"the tokenizer does not match the model: it gave token {highest}, and the model has {known}")
 
 
-def _compile(job: Job, ranks: Ranks | Alone, model: PreTrainedModel, make_optimizer: MakeOptimizer) -> CompiledModule:
+def _compile(job: Job, ranks: Ranks | Alone, model: PreTrainedModel, optimizer: torch.optim.Optimizer) -> TrainStep:
     example = torch.zeros(job.batch, job.seq, dtype=torch.int64, device=model.device)
     display.say("\nCompiling...")
     start = time.perf_counter()
     try:
-        step = snugfit.compile(
+        step = snugfit.train_step(
             model,
+            optimizer,
             kwargs=inputs(example),
             memory=job.memory,
             mesh=ranks.mesh,
             forward=loss_of,
-            optimizer=make_optimizer,
             backend=job.backend,
         )
     except ValueError as error:  # an option that this machine cannot serve, such as Inductor without a compiler

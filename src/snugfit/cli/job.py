@@ -53,6 +53,7 @@ class PlanningJob:
     seq: int | None
     memory: str | None
     dtype: str | None
+    step: str  # "update", "clipped" or "backward"
     out: Path | None
     report: Path | None
     as_json: bool

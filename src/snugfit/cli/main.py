@@ -26,6 +26,12 @@ class Precision(StrEnum):
     FP16 = "fp16"
 
 
+class Step(StrEnum):
+    UPDATE = "update"
+    CLIPPED = "clipped"
+    BACKWARD = "backward"
+
+
 @app.callback()
 def main() -> None:
     """Train a PyTorch model as fast as possible within a memory budget."""
@@ -86,6 +92,9 @@ def plan(
     seq: Annotated[int | None, typer.Option(metavar="N", help="Tokens in a row.", show_default="up to 2048")] = None,
     memory: Memory = None,
     dtype: Annotated[Precision | None, typer.Option(help="Of the weights.", show_default="fp32")] = None,
+    step: Annotated[
+        Step, typer.Option(help="Plan for train_step, for train_step with max_grad_norm, or for compile.")
+    ] = Step.UPDATE,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where to save the plan.")] = None,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Where to write an HTML report.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -97,7 +106,7 @@ def plan(
         if not (batch is None or batch == "max" or batch.removeprefix("-").isdecimal()):
             raise JobError(f"--batch must be a number of rows or max, not {batch!r}")
         rows = None if batch is None else "max" if batch == "max" else int(batch)
-        job = PlanningJob(model, cluster, rows, seq, memory, dtype and dtype.value, out, report, as_json)  # type: ignore[arg-type]
+        job = PlanningJob(model, cluster, rows, seq, memory, dtype and dtype.value, step.value, out, report, as_json)  # type: ignore[arg-type]
         from snugfit.cli.planning import plan_on_paper
 
         if not plan_on_paper(job):

@@ -23,6 +23,11 @@ from snugfit.units import format_bytes, parse_bytes
 # With the batch in chunks, memory hardly grows with it, so the search for the largest needs an end.
 MOST_ROWS = 4096
 _OPTIMIZER = functools.partial(torch.optim.AdamW, fused=True)
+_STEPS: dict[str, dict[str, Any]] = {
+    "update": {"train_step": True},
+    "clipped": {"train_step": True, "max_grad_norm": 1.0},  # any norm gives the same plan
+    "backward": {},
+}
 _SHARDED_KINDS = ("weights", "gradients", "optimizer state")
 
 
@@ -34,14 +39,20 @@ def plan_on_paper(job: PlanningJob) -> bool:
     if isinstance(job.batch, int) and job.batch > 1 << 20:
         raise JobError(f"--batch may be at most {1 << 20}")
     example = load_example(job)
-    attempt = functools.cache(functools.partial(_attempt, job, example, cluster))
-    rows = _largest(lambda rows: isinstance(attempt(rows), Plan)) if job.batch == "max" else job.batch or example.rows
-    found = attempt(rows)
+    step = job.step
+    try:
+        rows, found = _search(job, step, example, cluster)
+    except JobError:
+        if step != "update":
+            raise
+        step = "backward"  # which needs no loss, and fails again for any other fault
+        rows, found = _search(job, step, example, cluster)
     facts: dict[str, Any] = {
         "model": job.model,
         "parameters": sum(weight.numel() for weight in example.model.parameters()),
         "devices": cluster.size,
         "batch": rows,
+        "step": step,
         "fits": isinstance(found, Plan),
     }
     if isinstance(found, BudgetError):
@@ -62,14 +73,22 @@ def plan_on_paper(job: PlanningJob) -> bool:
         display.fact(
             "batch", f"{rows} on each of {cluster.size:,} devices{limit}" if cluster.shape else f"{rows}{limit}"
         )
+        if step != job.step:
+            display.fact("step", f"{step}, as an update needs forward to return a loss")
         display.say(text)
     return isinstance(found, Plan)
 
 
-def _attempt(job: PlanningJob, example: Example, cluster: Cluster, rows: int) -> Plan | BudgetError:
+def _search(job: PlanningJob, step: str, example: Example, cluster: Cluster) -> tuple[int, Plan | BudgetError]:
+    attempt = functools.cache(functools.partial(_attempt, job, step, example, cluster))
+    rows = _largest(lambda rows: isinstance(attempt(rows), Plan)) if job.batch == "max" else job.batch or example.rows
+    return rows, attempt(rows)
+
+
+def _attempt(job: PlanningJob, step: str, example: Example, cluster: Cluster, rows: int) -> Plan | BudgetError:
     options = {"memory": job.memory, "cluster": cluster, "forward": example.forward, "optimizer": _OPTIMIZER}
     try:
-        return snugfit.plan(example.model, *example.call(rows), **options)  # type: ignore[arg-type]
+        return snugfit.plan(example.model, *example.call(rows), **options, **_STEPS[step])  # type: ignore[arg-type]
     except BudgetError as refusal:
         return refusal.with_traceback(None)  # which would keep the whole search alive
     except (ValueError, TypeError) as error:

@@ -28,7 +28,8 @@ def inputs(tokens: Tensor) -> dict[str, Tensor]:
 
 
 def train(
-    step: nn.Module,
+    step: Callable[..., Tensor],
+    model: nn.Module,
     optimizer: torch.optim.Optimizer,
     batches: Iterator[Tensor],
     numbers: range,
@@ -40,11 +41,7 @@ def train(
     seconds, peak = [], 0
 
     def advance(tokens: Tensor) -> None:
-        loss = step(**inputs(tokens))
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())  # last, since on a GPU this waits for all of the step
+        losses.append(step(**inputs(tokens)).item())  # on a GPU this waits for all of the step
 
     for number in numbers:
         torch.manual_seed(zlib.crc32(f"{seed} {number}".encode()))  # so that a resumed run draws the same numbers
@@ -53,7 +50,7 @@ def train(
             advance(tokens)
             seconds.append(time.perf_counter() - start)
         else:
-            peak = _peak(functools.partial(advance, tokens), step, optimizer, tokens)
+            peak = _peak(functools.partial(advance, tokens), model, optimizer, tokens)
         if not math.isfinite(losses[-1]):
             raise JobError(f"the loss is {losses[-1]} at step {number}, so training has stopped. Try a lower --lr")
         note(number, losses[-1])
