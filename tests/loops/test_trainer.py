@@ -11,6 +11,7 @@ from accelerate.state import AcceleratorState
 
 import snugfit.hf
 from snugfit.cost import meter
+from snugfit.runtime.train_step import TrainStep
 from tests.support import oracle, zoo
 
 
@@ -36,7 +37,7 @@ def collate(rows):
     return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
 
 
-def run(mesh, base, name, folder, resume=None, loss="usual"):
+def run(mesh, base, name, folder, resume=None, loss="usual", eval_on_start=False):
     ranks, generator = mesh.size() if mesh else 1, torch.Generator().manual_seed(0)
     data = [{"input_ids": torch.randint(3, zoo.WORDS, (12 - row % 5,), generator=generator)} for row in range(32)]
     launch = {"RANK": mesh.get_rank(), "LOCAL_RANK": mesh.get_rank(), "WORLD_SIZE": 2} if mesh else {}
@@ -51,6 +52,7 @@ def run(mesh, base, name, folder, resume=None, loss="usual"):
             max_steps=4,
             logging_steps=1,
             save_steps=2,
+            eval_on_start=eval_on_start,
             use_cpu=True,
             label_smoothing_factor=0.1 * (loss == "smoothed"),
             disable_tqdm=True,
@@ -75,6 +77,8 @@ def run(mesh, base, name, folder, resume=None, loss="usual"):
             **options,
         )
         trainer.train(resume)
+        if base is snugfit.hf.Trainer:
+            assert isinstance(trainer.compiled, TrainStep) == (loss in ("usual", "smoothed"))
         figures = [entry[key] for entry in trainer.state.log_history for key in ("loss", "grad_norm") if key in entry]
         trainer.save_model(f"{folder}/final")
         trainer.evaluate()
@@ -114,6 +118,13 @@ def test_it_trains_evaluates_saves_and_resumes_like_the_plain_trainer(name, rank
 def test_a_loss_that_is_computed_outside_the_model(name, loss, two_ranks, tmp_path):
     expected = run(None, transformers.Trainer, name, f"{tmp_path}/plain", None, loss)
     found = two_ranks(run, snugfit.hf.Trainer, name, f"{tmp_path}/ours", None, loss)[0]
+    assert found == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_it_trains_on_weights_that_an_evaluation_has_sharded(two_ranks, tmp_path):
+    expected = run(None, transformers.Trainer, "llama", f"{tmp_path}/plain")
+    found = two_ranks(run, snugfit.hf.Trainer, "llama", f"{tmp_path}/ours", None, "usual", True)[0]
     assert found == pytest.approx(expected, rel=1e-3)
 
 

@@ -1,4 +1,4 @@
-"""A transformers `Trainer` whose steps snugfit plans. Nothing else in the core imports this module."""
+"""The Trainer with its model compiled and sharded. Backward, clipping and the update are still the base class's."""
 
 import contextlib
 import functools
@@ -6,35 +6,31 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
-from accelerate import Accelerator  # type: ignore[import-untyped]
-from accelerate.utils import convert_to_fp32  # type: ignore[import-untyped]
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from transformers.optimization import Adafactor
 from transformers.trainer import SCHEDULER_NAME
 
-from snugfit import _torch, api
+from snugfit import api
 from snugfit.capture.snapshot import Snapshot
 from snugfit.distributed import checkpoints, whole_weights
 from snugfit.distributed.padding import pad_to_longest
 from snugfit.distributed.ranks import Ranks
 from snugfit.errors import CaptureError, RankMismatchError
-from snugfit.runtime.module import CompiledModule
+from snugfit.hf.forward import Routed, forward
+from snugfit.runtime.module import CompiledModule, Planned
+
+P = TypeVar("P", bound=Planned)
 
 _SHARED_OPTIONS = ("memory", "backend", "batch")  # by training and evaluation
 
 
-class Trainer(transformers.Trainer):
-    """Takes the arguments of `transformers.Trainer`, and `compile`'s `memory`, `backend`, `batch`, `pin` and `plan`.
-
-    The first batch is compiled, and `compiled` is then the result. Under torchrun all ranks form one mesh.
-    """
-
-    compiled: CompiledModule | None = None
+class CompilingTrainer(transformers.Trainer):
+    compiled: Planned | None = None
     model: Any
     optimizer: Any
     lr_scheduler: Any
@@ -60,8 +56,8 @@ class Trainer(transformers.Trainer):
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        has_criterion = self.label_smoother is not None or self.compute_loss_func is not None
-        is_planned = not has_criterion or (self._plans_the_criterion and isinstance(model, _Routed))
+        has_criterion = self._has_criterion
+        is_planned = not has_criterion or (self._plans_the_criterion and isinstance(model, Routed))
         self._only_the_loss = is_planned and (not return_outputs or self._drops_outputs)
         try:
             if has_criterion and is_planned:
@@ -69,21 +65,21 @@ class Trainer(transformers.Trainer):
             else:
                 loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         except Exception as error:
-            if not (has_criterion and is_planned and _is_refusal(error)):
+            if not (has_criterion and is_planned and is_refusal(error)):
                 raise
             with self._criterion_outside(str(error)):
-                return Trainer.compute_loss(self, model, inputs, return_outputs, num_items_in_batch)
+                return CompilingTrainer.compute_loss(self, model, inputs, return_outputs, num_items_in_batch)
         finally:
             self._only_the_loss = False
-        if is_planned and (self.model_accepts_loss_kwargs or self.compute_loss_func) and num_items_in_batch is not None:
-            loss = loss / self.args.world_size  # the base class takes it for one rank's share, and scales it up
+        if is_planned and not has_criterion:
+            loss = self._of_all_ranks(loss, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
         # A subclass's own loss may read the outputs even so.
-        self._drops_outputs = prediction_loss_only and type(self).compute_loss is Trainer.compute_loss
+        self._drops_outputs = prediction_loss_only and not self._overrides("compute_loss")
         try:
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
         finally:
@@ -106,7 +102,30 @@ class Trainer(transformers.Trainer):
 
     def _wrap_model(self, *_args: Any, **_kwargs: Any) -> nn.Module:
         """Accelerate leaves a model alone that is wrapped already, where it would otherwise add DDP."""
-        return _Routed(self.model, self._call)
+        return Routed(self.model, self._call)
+
+    @property
+    def _has_criterion(self) -> bool:
+        return self.label_smoother is not None or self.compute_loss_func is not None
+
+    @property
+    def _pad_token(self) -> int:
+        return getattr(getattr(self.model, "config", None), "pad_token_id", None) or 0
+
+    def _overrides(self, name: str) -> bool:
+        """Whether the user has replaced that method, on this object or in a class on either side of ours."""
+        others = [each for each in type(self).__mro__ if not each.__module__.startswith("snugfit.")]
+        return any(name in vars(each) for each in (self, *others) if each is not transformers.Trainer)
+
+    def _of_all_ranks(self, loss: Any, num_items_in_batch: Any) -> Any:
+        """The base class takes the loss for one rank's share, and scales it up."""
+        is_scaled = (self.model_accepts_loss_kwargs or self.compute_loss_func) and num_items_in_batch is not None
+        return loss / self.args.world_size if is_scaled else loss
+
+    def _criterion(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any) -> tuple[Any, Any]:
+        """The base class's loss and outputs, inside a plan."""
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        return self._of_all_ranks(loss, num_items_in_batch), outputs
 
     @contextlib.contextmanager
     def _criterion_outside(self, reason: str) -> Iterator[None]:
@@ -125,33 +144,49 @@ class Trainer(transformers.Trainer):
             with self.accelerator.autocast():
                 return self._step(args, inputs)(*args, **inputs)
         step = self._step(args, inputs)
+        with self._undone_if_refused():
+            return step(*args, **inputs)
+
+    @contextlib.contextmanager
+    def _undone_if_refused(self) -> Iterator[None]:
         # A function may first be refused late, as when it logs every tenth step. It then runs again on the same batch,
         # and must not count that twice. The model and the data are too large to be looked through on each call.
         large = self.model, self.optimizer, self.lr_scheduler, self.accelerator, self.train_dataset, self.eval_dataset
         before = Snapshot(self.compute_loss_func, ignored=large)
         try:
-            return step(*args, **inputs)
+            yield
         except Exception as error:
-            if _is_refusal(error):
+            if is_refusal(error):
                 before.restore()
             raise
 
-    def _step(self, args: tuple[Any, ...], inputs: dict[str, Any]) -> CompiledModule:
-        is_training = torch.is_grad_enabled()
-        return (self.compiled if is_training else self._evaluating) or self._compile(args, inputs, is_training)
+    def _step(self, args: tuple[Any, ...], inputs: dict[str, Any]) -> Callable[..., Any]:
+        if not torch.is_grad_enabled():
+            self._evaluating = self._evaluating or self._compile(api.compile, args, inputs)
+            return self._evaluating
+        if not isinstance(self.compiled, CompiledModule):
+            self.compiled = self._compile(api.compile, args, inputs)
+        return self.compiled
 
-    def _compile(self, args: tuple[Any, ...], inputs: dict[str, Any], is_training: bool) -> CompiledModule:
-        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # from inside accelerate's wrapper
+    @property
+    def _own_optimizer(self) -> Any:
+        return getattr(self.optimizer, "optimizer", self.optimizer)  # from inside accelerate's wrapper
+
+    def _compile(self, entry: Callable[..., P], args: tuple[Any, ...], inputs: dict[str, Any]) -> P:
+        """`entry` is `compile` or `train_step`."""
+        optimizer, is_training = self._own_optimizer, torch.is_grad_enabled()
         if self._mesh and isinstance(optimizer, Adafactor):
             raise ValueError(
                 "transformers' Adafactor cannot step on sharded weights. Use torch's, with "
                 "optimizer_cls_and_kwargs=(torch.optim.Adafactor, {'lr': ...})"
             )
         options = {name: value for name, value in self._options.items() if is_training or name in _SHARED_OPTIONS}
-        criterion = functools.partial(super().compute_loss, return_outputs=True)
-        forward = functools.partial(_forward, criterion, self.compute_loss_func, self.accelerator)
-        step = api.compile(self.model, args, inputs, mesh=self._mesh, forward=forward, optimizer=optimizer, **options)
-        setattr(self, "compiled" if is_training else "_evaluating", step)
+        options["forward"] = functools.partial(forward, self._criterion, self.compute_loss_func, self.accelerator)
+        # Before the first update, room for the optimizer's state would be on top of that for `compile`'s gradients.
+        options["optimizer"] = optimizer if is_training or self.compiled or getattr(optimizer, "state", None) else None
+        step = entry(self.model, args=args, kwargs=inputs, mesh=self._mesh, **options)
+        if is_training:
+            self._evaluating = None  # the weights may be laid out anew
         if is_training and self._optimizer_folder:
             checkpoints.load_optimizer(self._optimizer_folder, self.model, optimizer)
             self._optimizer_folder = None
@@ -160,8 +195,8 @@ class Trainer(transformers.Trainer):
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Pads to the longest of all ranks, unless there is no mask, when that would change what the model computes."""
         inputs = super()._prepare_inputs(inputs)
-        token = getattr(getattr(self.model, "config", None), "pad_token_id", None) or 0
-        return pad_to_longest(inputs, self._mesh, {"input_ids": token}) if "attention_mask" in inputs else inputs
+        fill = {"input_ids": self._pad_token}
+        return pad_to_longest(inputs, self._mesh, fill) if "attention_mask" in inputs else inputs
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self._mesh is None:
@@ -181,53 +216,10 @@ class Trainer(transformers.Trainer):
         return None
 
 
-class _Routed(nn.Module):
-    """Looks like the module, and sends its calls to `call`."""
-
-    def __init__(self, module: Any, call: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> None:
-        super().__init__()
-        self.module, self._call = module, call
-        # By its name, the base class knows to shift a causal model's labels for smoothing.
-        _torch.name_after(self, module.get_base_model() if hasattr(module, "get_base_model") else module)
-
-    def forward(self, *args: Any, **inputs: Any) -> Any:
-        return self._call(args, inputs)
-
-    def __getattr__(self, name: str) -> Any:
-        with contextlib.suppress(AttributeError):
-            return super().__getattr__(name)
-        return getattr(super().__getattr__("module"), name)
-
-
-def _is_refusal(error: Exception) -> bool:
+def is_refusal(error: Exception) -> bool:
     """Whether a plan cannot follow the Python. All ranks get the same answer, though their errors may differ."""
     if not isinstance(error, RankMismatchError):
         return isinstance(error, CaptureError)
     # A function that logs on one rank alone is refused only there, or else makes the ranks' tapes differ.
     failure = re.match(r"rank \d+ failed where this rank did not, with (\w+):", str(error))
     return failure is None or failure[1] == CaptureError.__name__
-
-
-def _forward(
-    criterion: Callable[..., Any],
-    _loss_function: Callable[..., Any] | None,  # only so that compile reaches its state, and undoes the example's run
-    accelerator: Accelerator,
-    model: nn.Module,
-    /,
-    *args: Any,
-    only_the_loss: bool,
-    criterion_options: dict[str, Any] | None = None,
-    **inputs: Any,
-) -> Any:
-    def as_prepared(args: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
-        with accelerator.autocast():
-            outputs = model(*args, **inputs)
-        return convert_to_fp32(outputs) if accelerator.native_amp else outputs
-
-    if criterion_options:
-        loss, outputs = criterion(_Routed(model, as_prepared), inputs, **criterion_options)
-        return loss, {} if only_the_loss else outputs
-    outputs = model(*args, **inputs)
-    if not only_the_loss or (isinstance(outputs, dict) and "loss" not in outputs):
-        return outputs
-    return {"loss": outputs["loss"] if isinstance(outputs, dict) else outputs[0]}
