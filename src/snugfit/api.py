@@ -30,6 +30,7 @@ from snugfit.runtime.dispatch import Dispatcher
 from snugfit.runtime.loss import ending_in_loss
 from snugfit.runtime.module import CompiledModule, original
 from snugfit.runtime.train_step import TrainStep, spec_for
+from snugfit.runtime.update import waits_for_norm
 from snugfit.sharding.pins import Pin
 
 
@@ -146,8 +147,7 @@ def plan(
     where `compile` measures it. With `train_step` it is that function's search, and takes its last two options.
     """
     options.check_clipping(max_grad_norm, scaler)
-    needs_norm = max_grad_norm is not None or scaler is not None
-    if needs_norm and not train_step:
+    if (max_grad_norm or scaler) and not train_step:
         raise ValueError("max_grad_norm and scaler are options of a whole training step, so pass train_step=True")
     options.check_model(model)
     model, call = original(model), options.example_call(args, kwargs)
@@ -158,7 +158,10 @@ def plan(
         own = LocalBatch.of(call, chosen.batch_dims)
         own.check_rows([own.rows])
         shapes, dims, rows = own.with_rows(own.rows * chosen.cluster.size), own.dims, own.rows
-    forward, update = forward or _plain_forward, spec_for(optimizer, model, needs_norm) if train_step else None
+    forward, update = (
+        forward or _plain_forward,
+        spec_for(optimizer, model, waits_for_norm(max_grad_norm, scaler)) if train_step else None,
+    )
     caller = Caller(model, functools.partial(ending_in_loss, forward) if train_step else forward)
     is_absent = chosen.cluster.device.type != options.device_of(model.parameters(), call.form).type
     with as_on_a_gpu() if is_absent else contextlib.nullcontext():

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import snugfit
+from snugfit.cost import meter
 from snugfit.distributed import checkpoints
 from tests.support import oracle
 from tests.support.forcing import data_parallel, only_tier, small_weights_in_pieces
@@ -46,13 +47,19 @@ class Pair:
 # Clipping.
 
 
-@pytest.mark.parametrize("max_norm", [0.05, 1e3, float("inf")])
+@pytest.mark.parametrize("max_norm", [0.05, 1e3])
 @pytest.mark.parametrize("policy", ["", ", keeping 60%", ", keeping 0%"])
 def test_clipping_is_exact_whatever_is_kept(policy, max_norm):
     pair = Pair(TinyWords(is_tied=True, dropout=0.3), tier=f"mixed weights{policy}", max_grad_norm=max_norm)
     pair.assert_same_steps()
     assert ("kept until" in pair.train.plan.details["gradients"]) == ("keeping 0%" not in policy)
     assert ("second_pass" in pair.train.plan.code) == bool(policy)
+
+
+def test_a_norm_that_is_only_logged_keeps_no_gradient():
+    pair = Pair(TinyWords(is_tied=True), max_grad_norm=float("inf"))
+    pair.assert_same_steps()
+    assert "used up" in pair.train.plan.details["gradients"]
 
 
 def squares(model, x):
@@ -277,6 +284,14 @@ def resume(mesh, folder):
 
 def test_a_run_resumes_from_a_distributed_checkpoint(two_ranks, tmp_path):
     two_ranks(resume, tmp_path)
+
+
+def test_state_for_a_checkpoint_is_created_without_all_gradients():
+    pair = Pair(TinyWords(words=1024), make=functools.partial(ADAMW, fused=True))
+    assert meter.rise(pair.train.create_optimizer_state) < 2.6 * oracle.resident_bytes(pair.model, {})
+    oracle.assert_same_state(pair.model, pair.reference, tolerance=0)
+    assert len(pair.ours.state) == len(list(pair.model.parameters()))
+    assert pair.ours.param_groups[0]["lr"] == pair.theirs.param_groups[0]["lr"]
 
 
 def hook_on_one_rank(mesh):

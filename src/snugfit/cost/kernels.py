@@ -137,14 +137,15 @@ class Costs:
 
     def _update_workspace(self, step: Step) -> int:
         """A `foreach` optimizer holds the temporaries of all the weights at once."""
+        blocks = max(spec(first(op)).numel(self.sizes) for op in step.ops) // _NORM_BLOCK + 1
+        norms = (len(step.ops) + 2) * (self.device.allocated(8) + 8 * blocks)  # an update may take them in passing
         if step.phase is Phase.MEASURE:
-            blocks = max(spec(first(op)).numel(self.sizes) for op in step.ops) // _NORM_BLOCK + 1
-            return (len(step.ops) + 2) * (self.device.allocated(8) + 8 * blocks)
+            return norms
         # In the first step a piece makes its own state, which is then copied into the whole weight's.
         makes_state = step.target is Primitive.UPDATE_ROWS
         shares = map(self._update_share, step.ops)
         needed = math.ceil(sum((cost.temporaries + cost.state * makes_state) * share for cost, share in shares))
-        return needed + _PIECE_TENSORS * self.device.allocated(8) * makes_state
+        return max(norms, needed + _PIECE_TENSORS * self.device.allocated(8) * makes_state)
 
     def _update_share(self, op: fx.Node) -> tuple[UpdateCost, float]:
         cost = attrs(op).update_cost

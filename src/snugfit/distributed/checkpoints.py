@@ -21,6 +21,7 @@ from torch.distributed.checkpoint import state_dict
 from torch.distributed.device_mesh import DeviceMesh
 
 from snugfit.distributed.ranks import Alone, Ranks
+from snugfit.optim.partial import create_state
 from snugfit.storage import files
 
 T = TypeVar("T")
@@ -48,6 +49,7 @@ def load_optimizer(folder: Folder, model: nn.Module, optimizer: torch.optim.Opti
     """A weight that has had no gradient has no state in the folder, and starts afresh."""
     ranks = _world(model)
     _verify(Path(folder), ranks)
+    create_state(optimizer)
     state = state_dict.get_optimizer_state_dict(model, optimizer)
     saved = [key for key in _index(Path(folder)).state_dict_metadata if key.startswith("state.")]
     own = {f"state.{name}" for name in state["state"]}  # type: ignore[union-attr]

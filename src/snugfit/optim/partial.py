@@ -112,6 +112,23 @@ class PartialStep:
             advanced |= {key: value for key, value in _numbers_in(holder).items() if numbers.get(key) != value}
 
 
+@torch.no_grad()
+def create_state(optimizer: Optimizer) -> None:
+    """For a checkpoint to be loaded into, by a step at a rate of 0. Torch would make all gradients at once for that."""
+    if optimizer.state:
+        return
+    rates = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+    try:
+        for group, rate in rates:
+            group["lr"] = rate * 0
+        step, trained = PartialStep(optimizer), [each for each in weights_in([optimizer]) if each.requires_grad]
+        for weight in sorted(trained, key=Tensor.numel, reverse=True):  # while the others' state leaves room
+            step.update([(weight, torch.zeros_like(weight))])
+    finally:
+        for group, rate in rates:
+            group["lr"] = rate
+
+
 def _numbers_in(holder: Mapping[str, Any]) -> dict[str, float]:
     return {key: value for key, value in holder.items() if type(value) in (int, float)}
 

@@ -29,7 +29,6 @@ from snugfit.remat.user_checkpoints import can_repeat, must_not_be_saved
 # A byte's price, in the time that it takes to read one: from "only what is free" to "whatever saves memory".
 FREE = (0,)
 PRICES = (0, 1, 3, 8, 20, 50, 120, 300, 800, 2500, 100_000)
-FEW_PRICES = (3, 300, 100_000)
 _SOURCE, _SINK = 0, 1
 _CAPACITY = 1 << 29  # of all finite edges together, as the solver counts in 32 bits
 

@@ -14,12 +14,12 @@ from snugfit.cost.optimizer.trial import closure_parameter
 from snugfit.errors import PlanError
 from snugfit.escaping import printable
 from snugfit.ir.update import ACCUMULATED, UpdateSpec
-from snugfit.optim.partial import Optimizer, weights_in
+from snugfit.optim.partial import Optimizer, create_state, weights_in
 from snugfit.optim.step_hooks import HookNeedsGradientsError, need_gradients
 from snugfit.runtime import interruption
 from snugfit.runtime.dispatch import Dispatcher
 from snugfit.runtime.module import Planned
-from snugfit.runtime.update import Update
+from snugfit.runtime.update import Update, waits_for_norm
 
 
 class TrainStep(Planned):
@@ -38,7 +38,7 @@ class TrainStep(Planned):
     ) -> None:
         self._dispatcher, self._optimizers = dispatcher, optimizers
         self._max_norm, self._scaler = max_grad_norm, scaler if scaler and scaler.is_enabled() else None
-        self._needs_norm = max_grad_norm is not None or self._scaler is not None
+        self._needs_norm = waits_for_norm(max_grad_norm, self._scaler)
         self._has_accumulated = self._hooks_need_gradients = False
         # Finding out what the optimizers and their hooks allow takes a while, so it is done when those change.
         self._weights_seen: object = None
@@ -75,6 +75,11 @@ class TrainStep(Planned):
         """Run `forward` alone, without gradients, in whichever mode the model is."""
         with torch.no_grad():
             return self._dispatcher.run(Call.of(args, kwargs), self._spec())[0]
+
+    def create_optimizer_state(self) -> None:
+        """Before `get_state_dict` on new optimizers, which would otherwise make all gradients at once to create it."""
+        for optimizer in self._optimizers:
+            create_state(optimizer)
 
     def accept_partial_update(self) -> None:
         """Let steps and saves go on, after an error has left only some of the weights updated."""

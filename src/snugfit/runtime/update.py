@@ -21,6 +21,11 @@ Named = tuple[str, Tensor]  # a weight's name, and this rank's shard of its grad
 _EPSILON = 1e-6  # as in `clip_grad_norm_`
 
 
+def waits_for_norm(max_norm: float | None, scaler: torch.amp.GradScaler | None) -> bool:
+    """Whether no weight may change before all gradients have been measured."""
+    return scaler is not None or (max_norm is not None and max_norm < math.inf)
+
+
 class Update:
     def __init__(
         self,
@@ -38,6 +43,7 @@ class Update:
         self._dtypes: set[torch.dtype] = set()
         self._factor: Tensor | None = None  # that unscales and clips
         self._is_skipped = False
+        self._only_measures = max_norm is not None and not waits_for_norm(max_norm, scaler)
         self._arguments: list[Arguments] = []
         self._steps: list[PartialStep] = []
         self.is_finished = False
@@ -71,6 +77,8 @@ class Update:
             self._factor = clipping if self._factor is None else clipping * self._factor
 
     def update(self, *gradients: Named) -> None:
+        if self._only_measures:
+            self.measure(*gradients)
         if not self._is_skipped:
             self._rescale([gradient for _, gradient in gradients])
             pairs = [(weight := self.weights[name], _as_gradient_of(weight, local)) for name, local in gradients]
@@ -78,6 +86,8 @@ class Update:
                 step.update(pairs)
 
     def update_rows(self, gradient: Named, start: int) -> None:
+        if self._only_measures:
+            self.measure(gradient)
         if not self._is_skipped:
             name, rows = gradient
             self._rescale([rows])
@@ -92,6 +102,8 @@ class Update:
         for step in self._begun():
             step.finish()
         self._changing.complete()
+        if self._only_measures:
+            self.total_norm()
         for optimizer, arguments in zip(self._optimizers, self._arguments, strict=True):
             run_after_step(optimizer, self.weights.values(), arguments)
 

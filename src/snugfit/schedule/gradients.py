@@ -40,6 +40,7 @@ from snugfit.ir.step import Loop, update_in
 _BUCKET_BYTES = 256 << 10
 _BUCKETED = (Primitive.GRAD_READY, Primitive.UPDATE)
 _SMALL_FACTORS = 0.7  # of their product's bytes
+_NARROW = 1 / 16  # of the widest tensor in a loop
 _AFTER_BACKWARD = Place(backward=True, block=0, layer="", region=(), role="update")
 
 
@@ -73,7 +74,7 @@ class GradientSinks:
         return [
             call
             for call in calls
-            if call.place.block >= start and (call.ops[0] in self.updates or all(map(_can_run_again, call.ops)))
+            if call.place.block >= start and (call.ops[0] in self.updates or all(map(self._runs_again, call.ops)))
         ]
 
     def placed(
@@ -97,6 +98,14 @@ class GradientSinks:
             is_together = policy.in_one_call or place.block not in prompt
             bucketed += self._bucketed(run, math.inf if is_together else _BUCKET_BYTES)
         return bucketed
+
+    def _runs_again(self, op: fx.Node) -> bool:
+        """Otherwise its results stay from the first pass, as do those of a head that has run its backward early."""
+        if isinstance(op.target, Loop) and not is_backward(op) and any(map(is_backward, op.target.body.nodes)):
+            results = sum(map(self._costs.bytes, self._flow.writes[op]))
+            if results < _NARROW * op.target.widest.nbytes(self._costs.sizes):
+                return False
+        return _can_run_again(op)
 
     def _first_block_not_kept(self, calls: list[Call], share: float) -> float:
         sizes = Counter[int]()
@@ -159,7 +168,7 @@ class GradientSinks:
 
 
 def _can_run_again(op: fx.Node) -> bool:
-    """Otherwise its results stay from the first pass. Only forward's draws are replayed."""
+    """Only forward's draws are replayed."""
     if has_effect(op) or attrs(op).snapshot or (is_random(op) and is_backward(op)):
         return False
     if isinstance(op.target, Loop):

@@ -12,7 +12,7 @@ and a dynamic program keeps the Pareto front of peak and time.
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -26,7 +26,7 @@ from snugfit.ir.schedule import Schedule
 from snugfit.ir.sizes import Sizes, evaluate
 from snugfit.ir.step import Loop
 from snugfit.remat.blocks import Blocks
-from snugfit.remat.min_cut import FEW_PRICES, FREE, PRICES, all_inside_blocks, recomputation_choices
+from snugfit.remat.min_cut import FREE, PRICES, all_inside_blocks, recomputation_choices
 from snugfit.remat.nested import reading_blocks
 from snugfit.remat.nested_dp import Chain, NestedPlan, nested_plans
 from snugfit.schedule.scheduler import Decisions, Scheduler
@@ -35,6 +35,7 @@ from snugfit.search.pareto import Candidate, non_dominated
 _SMALLEST_CHUNK = 16
 _CHUNK_OPTIONS, _FEW_CHUNK_OPTIONS = 8, 5
 _MOST_PIECES = 128  # of a weight, each of which costs a call of the optimizer
+_DISTINCT = 0.08  # of forward's time, by which the options of a large graph differ at least
 _REPAIRS = 4
 
 
@@ -56,7 +57,8 @@ def no_remat(scheduler: Scheduler, base: Decisions, resident: Resident) -> Itera
 
 def mixed(scheduler: Scheduler, base: Decisions, resident: Resident) -> Iterator[Candidate]:
     """The block DP's candidates, in which each block has an option of its own."""
-    plain = _options(scheduler, base, _min_cuts(scheduler, base.blocks, FEW_PRICES if scheduler.is_large else PRICES))
+    cuts = _min_cuts(scheduler, base.blocks, PRICES)
+    plain = _options(scheduler, base, _far_apart(cuts, scheduler) if scheduler.is_large else cuts)
     # Prefetching needs memory for its buffers, so some options do without.
     by_depth = {1: plain[:-1], 0: plain[::-2]} if scheduler.has_param_comm else {0: plain}
     options = [_prefetching(option, depth) for depth, some in by_depth.items() for option in some]
@@ -125,6 +127,24 @@ def _candidates(trial: _Trial) -> list[Candidate]:
 
 def _min_cuts(scheduler: Scheduler, blocks: Blocks, prices: Sequence[float]) -> list[frozenset[fx.Node]]:
     return recomputation_choices(scheduler.flow, blocks, scheduler.costs, scheduler.fusable, prices)
+
+
+def _far_apart(cuts: list[frozenset[fx.Node]], scheduler: Scheduler) -> list[frozenset[fx.Node]]:
+    """The first, and of each run that recomputes about as much, the one that saves least.
+
+    Which prices tell a layer's matmuls apart depends on its width and on the device, so none can be left out beforehand.
+    """
+
+    def seconds(ops: Iterable[fx.Node]) -> float:
+        return sum(scheduler.costs.op_seconds(op) for op in ops if op not in scheduler.fusable)
+
+    step, kept, start = _DISTINCT * seconds(scheduler.flow.forward), cuts[:1], -math.inf
+    for cut in cuts[1:]:
+        if seconds(cut) - start > step:
+            kept.append(cut)
+            start = seconds(cut)
+        kept[-1] = cut
+    return kept
 
 
 def _options(scheduler: Scheduler, base: Decisions, sets: list[frozenset[fx.Node]]) -> list[Decisions]:

@@ -38,6 +38,7 @@ class Tier(NamedTuple):
     least_delay: float  # the seconds by which its candidates are at least slower than the first tier's fastest
     find: Callable[[], Iterable[Candidate]]
     name: str = ""
+    has_smallest: bool = True  # False if other tiers are sure to have smaller plans
 
 
 class ParetoFront:
@@ -60,7 +61,7 @@ class ParetoFront:
             if best and best.seconds <= self._lower_bound:
                 return
             yield self._lower_bound
-            self._add_tier()
+            self._add_tier(self._tiers[0])
 
     def least_peak(self, seconds: float, accumulating: bool, enough: int) -> float:
         """The smallest peak within that time, or infinity. The search stops early at a peak of `enough` bytes."""
@@ -69,11 +70,12 @@ class ParetoFront:
             least = min((each.peak for each in fast), default=math.inf)
             if least <= enough or not self._tiers or self._lower_bound > seconds:
                 return least
-            self._add_tier()
+            self._add_tier(self._tiers[0])
 
     def smallest(self) -> Candidate:
         """The smallest candidate that can accumulate gradients, as every plan must."""
-        self.fastest(-math.inf, accumulating=True)
+        for tier in [tier for tier in self._tiers if tier.has_smallest]:
+            self._add_tier(tier)
         return min((each for each in self._found if each.accumulating), key=lambda each: (each.peak, each.seconds))
 
     def points(self) -> list[tuple[int, float]]:
@@ -85,9 +87,10 @@ class ParetoFront:
         """On the time of any candidate in the tiers that are left."""
         return self.least_seconds + self._tiers[0].least_delay
 
-    def _add_tier(self) -> None:
-        bound = self._lower_bound
-        self._found += [replace(each, seconds=max(each.seconds, bound)) for each in self._tiers.pop(0).find()]
+    def _add_tier(self, tier: Tier) -> None:
+        self._tiers.remove(tier)
+        bound = self.least_seconds + tier.least_delay
+        self._found += [replace(each, seconds=max(each.seconds, bound)) for each in tier.find()]
 
     def _fastest_so_far(self, limit: float, accumulating: bool) -> Candidate | None:
         fitting = (each for each in self._found if each.accumulating == accumulating and each.peak <= limit)

@@ -23,7 +23,7 @@ from snugfit.search.pareto import Candidate, Tier
 _USUAL, _TYPICAL, _FINE = (0.4, 1.0, 2.5), (1.0,), (10.0,)
 # Plans that compute most of forward again are taken to lose this share of its time, at least.
 _RECOMPUTING = 0.5
-_KEPT_GRADIENTS = (0.85, 0.6, 0.3, 0.0)  # the shares that are tried beside a second pass
+_KEPT_GRADIENTS = (0.9, 0.75, 0.6, 0.45, 0.3, 0.15, 0.0)  # the shares that are tried beside a second pass
 
 Schedulers: TypeAlias = Callable[[str], Scheduler | None]  # by a variant's name, if the graph has that variant
 Plans: TypeAlias = Callable[[Scheduler, Decisions, Resident], Iterator[Candidate]]
@@ -88,7 +88,9 @@ def tiers(scheduler: Schedulers, resident: Resident) -> list[Tier]:
                 for blocks in partitions(found.flow, found.costs, shares):
                     yield from plans(found, Decisions(blocks, frozenset(), {}, gradients=policy), resident)
 
-        return Tier(least_delay, find, f"{plans.__name__} {names[0]}{_label(policy, usual)}")
+        return Tier(
+            least_delay, find, f"{plans.__name__} {names[0]}{_label(policy, usual)}", policy.kept in (0, usual.kept)
+        )
 
     again = _RECOMPUTING * sum(
         plain.costs.op_seconds(op) for op in plain.flow.ops if not is_backward(op) and op not in plain.fusable
