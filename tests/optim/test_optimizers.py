@@ -13,6 +13,7 @@ import snugfit
 from snugfit.cost.optimizer import OptimizerProfile
 from tests.support import oracle
 from tests.support.forcing import only_tier, small_weights_in_pieces
+from tests.support.matrix import cases
 from tests.support.models import TinyWords, next_word_loss, word_batches
 
 
@@ -133,7 +134,7 @@ def listed(optimizers):
     return optimizers if isinstance(optimizers, list) else [optimizers]
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", cases(OPTIMIZERS, quick=["fused adamw", "groups", "by hand", "lars", "global norm"]))
 def test_an_optimizer_gives_its_own_result_in_the_smallest_parts_that_it_can(name):
     (make, part), model, batches = OPTIMIZERS[name], TinyWords(words=256), word_batches(words=256)
     reference = copy.deepcopy(model)
@@ -150,7 +151,7 @@ def test_an_optimizer_gives_its_own_result_in_the_smallest_parts_that_it_can(nam
             torch.testing.assert_close(own.state_dict()["state"], other.state_dict()["state"], rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["groups", "foreach adamw", "by hand", "muon", "adafactor"])
+@pytest.mark.parametrize("name", cases(["groups", "foreach adamw", "by hand", "muon", "adafactor"], quick=["groups"]))
 def test_the_smallest_plan_has_room_for_the_optimizers_work(name):
     model, batch = TinyWords(words=256), word_batches(words=256)[0]
     optimizers = listed(OPTIMIZERS[name][0](model.parameters()))
@@ -193,6 +194,7 @@ def test_the_plan_has_room_for_a_fused_step_on_a_strided_weight():
     assert oracle.measured_peak_of_steps(train, model, optimizer, batch) <= train.plan.peak_memory
 
 
+@pytest.mark.slow
 def test_one_that_searches_along_a_line_gets_its_closure():
     model, batch = TinyWords(), word_batches()[0]
     reference = copy.deepcopy(model)

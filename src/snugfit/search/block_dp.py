@@ -132,7 +132,7 @@ def _min_cuts(scheduler: Scheduler, blocks: Blocks, prices: Sequence[float]) -> 
 def _far_apart(cuts: list[frozenset[fx.Node]], scheduler: Scheduler) -> list[frozenset[fx.Node]]:
     """The first, and of each run that recomputes about as much, the one that saves least.
 
-    Which prices tell a layer's matmuls apart depends on its width and on the device, so none can be left out beforehand.
+    Which prices tell a layer's matmuls apart depends on its width and on the device, so all are tried.
     """
 
     def seconds(ops: Iterable[fx.Node]) -> float:
