@@ -55,7 +55,7 @@ def on_the_gpu(mesh, name, runs, backend="eager"):
         train_against_eager(mesh, name, runs, backend, "cuda")
 
 
-@pytest.mark.parametrize("name", cases(ZOO, quick=["gpt2", "in-place", "called-twice"]))
+@pytest.mark.parametrize("name", cases(ZOO, quick=["in-place", "called-twice"]))
 def test_trains_like_eager(name):
     train_against_eager(None, name, RUNS + UNFORCED)
 

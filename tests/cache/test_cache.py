@@ -270,6 +270,7 @@ def imported_by_a_new_process(device):
     return ran.stdout.split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.real_gpu])])
 def test_a_new_process_runs_cached_kernels_without_either_compiler(device):
     assert "snugfit.compiler" in imported_by_a_new_process(device)

@@ -124,6 +124,7 @@ def test_a_scaler_skips_and_grows_as_in_eager(tier, max_norm):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_a_scaler_skips_and_grows_as_in_eager_on_a_gpu():
     scale_like_eager("cuda", "mixed weights, keeping 0%", 0.1)
 

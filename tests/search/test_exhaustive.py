@@ -16,6 +16,7 @@ from torch import nn
 from snugfit.cost.simulator import simulate
 from snugfit.ir.nodes import Primitive, has_effect
 from snugfit.remat.blocks import partitions
+from snugfit.schedule.scheduler import Decisions
 from snugfit.search import block_dp
 from snugfit.search.pareto import ParetoFront, Tier
 from tests.support import graphs
@@ -82,7 +83,7 @@ def searched(scheduler):
 
     def find(candidates, shares):
         for blocks in partitions(scheduler.flow, scheduler.costs, shares):
-            yield from candidates(scheduler, blocks, graphs.NOTHING_RESIDENT)
+            yield from candidates(scheduler, Decisions(blocks, frozenset(), {}), graphs.NOTHING_RESIDENT)
 
     tiers = [(block_dp.no_remat, [0.4]), (block_dp.mixed, [0.4, 1.0, 2.5]), (block_dp.nested, [10.0])]
     front = ParetoFront([Tier(0, functools.partial(find, *each)) for each in tiers])
