@@ -138,6 +138,7 @@ def compile_within(limit):
     return step.plan.budget
 
 
+@pytest.mark.slow
 def test_the_default_budget_keeps_to_a_set_fraction_of_the_card(at_full_size):
     assert 690 * MIB <= at_full_size(compile_within, 700 * MIB) <= 700 * MIB
 
@@ -151,6 +152,7 @@ def run_the_readme():
     assert torch.cuda.max_memory_reserved() <= names["step"].plan.budget
 
 
+@pytest.mark.slow
 def test_the_readmes_example_runs(at_full_size):
     at_full_size(run_the_readme)
 

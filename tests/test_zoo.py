@@ -80,7 +80,7 @@ def test_trains_like_eager_with_checkpoints_on_two_ranks(name, two_ranks):
     two_ranks(train_against_eager, name, True, ["random"])
 
 
-@pytest.mark.parametrize("name", cases(ZOO, quick=["in-place"]))
+@pytest.mark.parametrize("name", cases(ZOO, quick=[]))
 def test_trains_like_eager_on_two_by_two_ranks(name, four_ranks):
     four_ranks(train_against_eager, name, False, ["fastest", "random"], (2, 2))
 

@@ -70,7 +70,7 @@ def test_trains_like_eager_on_two_ranks(name, two_ranks):
     two_ranks(train_against_eager, name, RUNS + UNFORCED)
 
 
-@pytest.mark.parametrize("name", cases(ZOO, quick=["llama"]))
+@pytest.mark.parametrize("name", cases(ZOO, quick=["in-place"]))
 def test_trains_like_eager_on_random_shardings(name, two_ranks):
     two_ranks(on_random_shardings, name)
 

@@ -230,6 +230,7 @@ def test_on_nccl_a_rank_that_leaves_early_is_an_error_and_no_watchdog_ends_the_p
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_on_nccl_a_frozen_rank_is_an_error_and_no_watchdog_ends_the_process():
     (outcome,) = outcomes(disappear, 1, signal.SIGSTOP, device="cuda", lost=1)
     assert outcome.startswith("RankLostError: rank 0 has lost contact with rank 1")
