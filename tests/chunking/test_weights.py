@@ -9,7 +9,7 @@ from torch import nn
 
 import snugfit
 from tests.support import oracle
-from tests.support.forcing import only_tier, small_weights_in_pieces
+from tests.support.forcing import fusing_small_segments, only_tier, small_weights_in_pieces
 from tests.support.models import TinyWords, next_word_loss, word_batches
 
 SGD = functools.partial(torch.optim.SGD, lr=0.1)
@@ -65,6 +65,20 @@ def test_the_smallest_plan_of_compile_has_no_second_copy_of_a_tied_table(dtype, 
     weights = oracle.resident_bytes(model, {})
     assert oracle.measured_peak(step, SGD, batch, micro_batches=2) <= step.plan.peak_memory
     assert step.plan.peak_memory < 2 * weights + model.table.weight.nbytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_gradients_are_added_in_pieces_on_the_default_back_end(device):
+    model = TinyWords(words=512, is_tied=True).to(device)
+    batch = {name: each.to(device) for name, each in word_batches(words=512)[0].items()}
+    reference = copy.deepcopy(model)
+    with only_tier("mixed weights"), small_weights_in_pieces(), fusing_small_segments():
+        step = snugfit.compile(model, kwargs=batch, forward=next_word_loss, optimizer=SGD)
+    for _ in range(2):
+        oracle.assert_same_backward(step, reference, forward=next_word_loss, tolerance=1e-3, **batch)
+    assert step.plan.backend == "inductor"
+    assert "table.weight in" in step.plan.details["gradients"]
 
 
 def test_autograd_still_decides_where_such_a_gradient_goes():
