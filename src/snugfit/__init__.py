@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from snugfit.errors import (
         BudgetError,
         CaptureError,
+        OffloadError,
         PartialUpdateError,
         PlanError,
         RankLostError,
@@ -32,6 +33,7 @@ __all__ = [
     "Cluster",
     "Device",
     "LazyInitContext",
+    "OffloadError",
     "PartialUpdateError",
     "Plan",
     "PlanError",

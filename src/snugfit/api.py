@@ -24,6 +24,7 @@ from snugfit.cost.optimizer import GivenOptimizer
 from snugfit.cost.optimizer.instances import optimizers_in
 from snugfit.distributed.ranks import Alone, Ranks
 from snugfit.driver import Driver, collecting_seldom
+from snugfit.offload_options import Offload
 from snugfit.report.plan import Plan
 from snugfit.runtime.batch import LocalBatch
 from snugfit.runtime.dispatch import Dispatcher
@@ -44,6 +45,7 @@ def compile(
     mesh: DeviceMesh | None = None,
     forward: Callable[..., Any] | None = None,
     optimizer: GivenOptimizer | None = torch.optim.AdamW,
+    offload: Offload = None,
     backend: str | None = None,
     batch_dims: BatchDims | None = None,
     batch: str | None = None,
@@ -60,6 +62,8 @@ def compile(
         mesh: A device mesh of any rank. Each rank passes its own rows, and the model sees the global batch.
         forward: `forward(model, *args, **kwargs)` is compiled in place of `model(*args, **kwargs)`.
         optimizer: An optimizer, several, or a function from parameters to those. A copy is stepped, to size it.
+        offload: Where tensors may go. By default a GPU's go to the host's memory. A folder adds files there, and False
+            keeps all on the device. Activations and frozen weights may go, and with `train_step` all kinds.
         backend: "inductor" or "eager". By default Inductor, where its toolchain is present.
         batch_dims: On a mesh, each input's batch dim where that is not 0, or None for an input that all ranks share.
         batch: "global" says that a model which picks rows by their position means those of the global batch.
@@ -69,10 +73,11 @@ def compile(
     Raises:
         BudgetError: No plan fits. Nothing has been changed, and `.minimum` is a budget that does fit.
         CaptureError: The model does something that cannot be reproduced faithfully.
+        OffloadError: The host's memory or the folder did not take the tensors.
         PlanError: `plan` is damaged, or is for another model or mesh.
         RankMismatchError: The ranks disagree about the model, the options or the call.
     """
-    given = options.Given(memory, forward, optimizer, backend, batch_dims, pin, plan, batch)
+    given = options.Given(memory, forward, optimizer, backend, batch_dims, pin, plan, batch, offload)
     dispatcher, call = _dispatcher(model, args, kwargs, mesh, given, forward or _plain_forward)
     dispatcher.prepare(call)
     return CompiledModule(dispatcher)
@@ -90,6 +95,7 @@ def train_step(
     forward: Callable[..., Any] | None = None,
     max_grad_norm: float | None = None,
     scaler: torch.amp.GradScaler | None = None,
+    offload: Offload = None,
     backend: str | None = None,
     batch_dims: BatchDims | None = None,
     batch: str | None = None,
@@ -118,7 +124,7 @@ def train_step(
         options.check_clipping(max_grad_norm, scaler)
         peers.require_same("max_grad_norm and scaler", (max_grad_norm, bool(scaler and scaler.is_enabled())))
 
-    given = options.Given(memory, forward, optimizers or None, backend, batch_dims, pin, plan, batch)
+    given = options.Given(memory, forward, optimizers or None, backend, batch_dims, pin, plan, batch, offload)
     to_loss = functools.partial(ending_in_loss, forward or _plain_forward)
     dispatcher, call = _dispatcher(model, args, kwargs, mesh, given, to_loss, check)
     return TrainStep(dispatcher, optimizers, max_grad_norm, scaler, call)
@@ -137,6 +143,7 @@ def plan(
     batch_dims: BatchDims | None = None,
     batch: str | None = None,
     pin: Pin | None = None,
+    offload: Offload = None,
     train_step: bool = False,
     max_grad_norm: float | None = None,
     scaler: torch.amp.GradScaler | None = None,
@@ -151,7 +158,7 @@ def plan(
         raise ValueError("max_grad_norm and scaler are options of a whole training step, so pass train_step=True")
     options.check_model(model)
     model, call = original(model), options.example_call(args, kwargs)
-    given = options.Given(memory, forward, optimizer, None, batch_dims, pin, None, batch)
+    given = options.Given(memory, forward, optimizer, None, batch_dims, pin, None, batch, offload)
     chosen = options.on_paper(model, call, cluster, given)
     shapes, dims, rows = call.shapes, None, 1
     if chosen.cluster.shape:

@@ -1,6 +1,6 @@
 """The compiler: a function from a job to an executable, which changes nothing that it is given.
 
-    capture -> shard -> rewrite -> chunk -> schedule -> select -> emit
+    capture -> shard -> rewrite -> chunk -> schedule -> offload -> select -> emit
 
 `select` is lazy. It runs the stages before it only for the shardings and chunkings that could still win.
 A new pass is a function of a `StepGraph`, listed in `_rewrite` or in `_lower`.
@@ -10,6 +10,8 @@ import contextlib
 import functools
 import warnings
 from dataclasses import replace
+
+import numpy as np
 
 from snugfit.capture.ordering import order_by_first_use
 from snugfit.capture.state import ModelState
@@ -31,13 +33,15 @@ from snugfit.rewrites.embeddings import add_embedding_gradients_in_place
 from snugfit.rewrites.kernel_needs import align_attention_masks, enforce_layouts, tune_matmuls
 from snugfit.rewrites.updates import putting_updates_in_graph
 from snugfit.schedule.param_comm import mark_param_comm
-from snugfit.search import replay, selection, shardings, variants
+from snugfit.search import offload_terms, replay, selection, shardings, variants
 from snugfit.search.pareto import ParetoFront
 from snugfit.search.peak_verifier import PeakVerifier
 from snugfit.search.selection import Selection, Stages
 from snugfit.sharding.batch_positions import refuse_taking_the_batch_apart
 from snugfit.sharding.partition import Sharded
 from snugfit.sharding.space import refuse_attention_over_the_batch
+
+_OFFLOADING_POINTS = 8  # on the curve of a report
 
 
 def compile_step(job: Job, ranks: Ranks | Alone, say: Say) -> Executable:
@@ -49,16 +53,24 @@ def compile_step(job: Job, ranks: Ranks | Alone, say: Say) -> Executable:
     stages = Stages(
         rewrite=functools.partial(_rewrite, job),
         resident=functools.partial(shardings.resident, job, ranks),
-        schedule=functools.partial(_schedule, job),
+        schedule=functools.partial(_schedule, job, True),
     )
     selected = _replay(job, captured.step, stages, verifier, ranks)
     if selected is None:
         say("choosing how to shard")
         candidates = shardings.propose(job, captured.step, ranks)
         say("choosing what to recompute and to chunk")
-        selected = selection.select(job.options.room, candidates, stages, verifier)
+        rounds = [
+            (
+                offload_terms.with_offloading(job, candidates, moves),
+                stages._replace(schedule=functools.partial(_schedule, job, moves)),
+            )
+            for moves in offload_terms.whether_weights_move(job)
+        ]
+        selected = selection.select(job.options.room, rounds, verifier)
     if selected.needs > job.options.room:
-        raise refusal(selected.choices.accumulating, job.options, job.request.update)
+        reachable = offload_terms.floor_with_a_disk(job, selected)
+        raise refusal(selected.choices.accumulating, job.options, job.request.update, reachable)
     say("writing the code")
     executable = emit(job, captured, selected, ranks)
     workspaces.finish()
@@ -100,9 +112,10 @@ def _variants(job: Job, sharded: Sharded) -> variants.Schedulers:
     return variants.schedulers(sharded.step, costs, job.options.fusing, functools.partial(_lower, job), job.piecewise)
 
 
-def _schedule(job: Job, sharded: Sharded, resident: Resident) -> ParetoFront:
-    """Chunking, recomputation, prefetch and fusion, as a front of time against memory."""
-    return ParetoFront(variants.tiers(_variants(job, sharded), resident))
+def _schedule(job: Job, moves_weights: bool, sharded: Sharded, resident: Resident, offloads: bool) -> ParetoFront:
+    """Chunking, recomputation, prefetch, fusion and offloading, as a front of time against memory."""
+    terms = offload_terms.terms(job, sharded, moves_weights) if offloads else None
+    return ParetoFront(variants.tiers(_variants(job, sharded), resident, terms))
 
 
 def _replay(
@@ -115,7 +128,9 @@ def _replay(
         sharded = shardings.replayed(job, step, job.saved, ranks)
         stages.rewrite(sharded.step)
         resident = stages.resident(sharded)
-        front = replay.front(job.saved, _variants(job, sharded), resident)
+        front = replay.front(
+            job.saved, _variants(job, sharded), resident, functools.partial(offload_terms.terms, job, sharded)
+        )
         if (
             selected := selection.within(job.options.room, sharded, resident, front, verifier)
         ).needs <= job.options.room:
@@ -136,8 +151,10 @@ def whole_front(job: Job, executable: Executable) -> list[tuple[int, float]]:
     except (replay.Outdated, CaptureError):  # the model or torch's flags have changed since
         return []
     _rewrite(job, sharded.step)
-    front = _schedule(job, sharded, executable.resident)
-    front.smallest()
+    front = _schedule(job, True, sharded, executable.resident, offloads=True)
+    smallest = front.smallest()
+    for limit in np.geomspace(smallest.peak, front.no_remat_bytes, _OFFLOADING_POINTS) if smallest.offloaded else ():
+        front.fastest(limit, accumulating=True)
     return front.points()
 
 

@@ -13,6 +13,7 @@ from snugfit import lazy, progress
 from snugfit._torch import inductor
 from snugfit.cache.store import PlanStore
 from snugfit.capture.step_graph import Request
+from snugfit.cost.optimizer.instances import optimizers_in
 from snugfit.distributed.ranks import Alone, Ranks
 from snugfit.distributed.transport import Axes
 from snugfit.executable import Executable, OutputSplits
@@ -21,6 +22,8 @@ from snugfit.options import Options
 from snugfit.report.plan import Plan
 from snugfit.runtime import blas
 from snugfit.runtime.program import Program, load
+from snugfit.runtime.residence import Residence
+from snugfit.spaces.moving import Spaces
 from snugfit.units import format_bytes
 
 _SURELY_FUSED = 1 << 16  # elements in a tensor
@@ -43,6 +46,7 @@ class Driver:
     ranks: Ranks | Alone
     trained: frozenset[str] = frozenset()
     is_first: bool = True
+    residence: Residence | None = None
 
     def plan(self, request: Request, rows: int) -> Plan:
         job = self._job(request, rows)
@@ -53,8 +57,11 @@ class Driver:
         """Also builds a lazy model, and lays the weights out as the plan wants them."""
         job, ranks, axes = self._job(request, rows), self.ranks, None
         blas.make_room(job.device)
+        residence, parameters = self._residence(job), request.state.parameters
         if isinstance(ranks, Alone):
-            executable = self._executable(job)
+            executable = self._executable(replace(job, homes=residence.homes(parameters)))
+            residence.reserve(executable.footprint, parameters)
+            residence.settle(executable.footprint.homes, parameters)
             if self.is_first:
                 lazy.LazyInitContext.materialize(request.model)
         else:
@@ -62,22 +69,33 @@ class Driver:
 
             with ranks.failing_together():
                 held = shards.held(request.model, ranks)
-                executable = self._executable(
-                    replace(job, held=held and WeightLayout(tuple(held.mesh.shape), held.dims))
-                )
+                layout, homes = held and WeightLayout(tuple(held.mesh.shape), held.dims), residence.homes(parameters)
+                executable = self._executable(replace(job, held=layout, homes=ranks.gather(homes)[0]))
+            with ranks.failing_together():
+                residence.reserve(executable.footprint, parameters)
+            homes = executable.footprint.homes
             shape, dims = executable.plan.mesh_shape, executable.plan.record.layouts
             is_alike = held and tuple(held.mesh.shape) == shape != ranks.shape
             mesh = held.mesh if held and (is_alike or not self.is_first) else ranks.arranged(shape)
             if self.is_first or not held or held.dims != dims:
-                shards.distribute(request.model, ranks, mesh, dims)
+                shards.distribute(request.model, ranks, mesh, dims, functools.partial(residence.send, homes))
+            with ranks.failing_together():
+                residence.settle(homes, dict(request.model.named_parameters()))
             axes = Axes(mesh)
         self.is_first = False
-        return load(executable, job.device, axes, self.options.allowance)
+        return load(executable, job.device, axes, self.options.allowance, residence)
 
     def output_splits(self, request: Request) -> OutputSplits:
         from snugfit import compiler
 
         return compiler.batch_splits(self._job(request, 1), self.ranks)
+
+    def _residence(self, job: Job) -> Residence:
+        if self.residence is None:
+            optimizers = optimizers_in(self.options.optimizer)
+            self.residence = Residence(Spaces(job.device, self.options.spaces.folder), optimizers)
+        self.residence.elementwise = job.update.elementwise if job.update else self.residence.elementwise
+        return self.residence
 
     def _job(self, request: Request, rows: int) -> Job:
         self.trained |= {name for name, parameter in request.state.parameters.items() if parameter.requires_grad}

@@ -15,6 +15,7 @@ from snugfit.explain import summary
 from snugfit.explain.breakdown import breakdown, peak_by_kind
 from snugfit.ir import passes
 from snugfit.ir.nodes import Primitive, aten, first, is_backward, result_of, slot_of, storage
+from snugfit.ir.offload import Space
 from snugfit.ir.schedule import Step
 from snugfit.ir.step import update_in
 from snugfit.job import Job
@@ -24,7 +25,7 @@ from snugfit.search import replay
 from snugfit.search.gather_cache import cache_gathers
 from snugfit.search.peak_verifier import Choice
 from snugfit.search.selection import Selection
-from snugfit.sharding.space import Space
+from snugfit.sharding import space as sharding
 
 
 def emit(job: Job, captured: Capture, selected: Selection, ranks: Ranks | Alone) -> Executable:
@@ -35,6 +36,7 @@ def emit(job: Job, captured: Capture, selected: Selection, ranks: Ranks | Alone)
     cached = cache_gathers(choices, options.room, ranks.largest)
     record = replay.record(job, captured.step, selected)
     ranks.require_same("their plans", [record.ways, *record.schedules], "All need the same snugfit and torch")
+    footprint = choices.footprint
     plan = Plan(
         peak_memory=cached.peak,
         peak_by_kind=peak_by_kind(choices.largest, cached.peak),
@@ -46,6 +48,8 @@ def emit(job: Job, captured: Capture, selected: Selection, ranks: Ranks | Alone)
         details=summary.details(selected, cached, source, captured.step.sizes, options.backend, request.update),
         record=record,
         anatomy=breakdown(selected),
+        host_memory=footprint.bytes_in(Space.HOST),
+        disk_bytes=footprint.bytes_in(Space.DISK),
         code=source.text,
     )
     names, steps = list(schedules), [step for schedule in schedules.values() for step in schedule.steps]
@@ -56,6 +60,8 @@ def emit(job: Job, captured: Capture, selected: Selection, ranks: Ranks | Alone)
         fresh=_routine(names[0], choices.fresh),
         accumulating=_routine(names[-1], choices.accumulating),
         resident=selected.resident,
+        on_device=choices.accumulating.timeline.resident,
+        footprint=footprint,
         needs=max(choices.fresh.needs, selected.needs, cached.peak),
         no_remat_bytes=max(selected.no_remat_bytes, cached.peak),
         input_orders=tuple((each.slot, each.order) for each in request.tape.sources if each.is_copied and each.order),
@@ -67,7 +73,7 @@ def emit(job: Job, captured: Capture, selected: Selection, ranks: Ranks | Alone)
     )
 
 
-def output_splits(job: Job, captured: Capture, space: Space) -> tuple[Split | None, ...]:
+def output_splits(job: Job, captured: Capture, space: sharding.Space) -> tuple[Split | None, ...]:
     tape = job.request.tape
     late = {index: space.constant_splits[slot] for slot, index in captured.interface.late_outputs.items()}
     return *space.output_splits[: len(tape.outputs)], *map(late.get, range(len(tape.late_outputs)))

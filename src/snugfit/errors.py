@@ -42,5 +42,9 @@ class PartialUpdateError(SnugfitError):
     """An earlier step failed when only some of the model's weights had been updated."""
 
 
+class OffloadError(SnugfitError, OSError):
+    """The host's memory or a file did not take a tensor, or did not give it back."""
+
+
 class PlanError(SnugfitError):
     """A plan cannot be read, or was asked for something that it was not made to do."""

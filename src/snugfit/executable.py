@@ -9,6 +9,7 @@ from snugfit.capture.step_graph import Interface
 from snugfit.codegen.kernel import Kernel
 from snugfit.cost.resident import Resident
 from snugfit.ir.attributes import GatherKey, Slot
+from snugfit.ir.offload import Footprint
 from snugfit.ir.placements import Share
 from snugfit.ops.division import Split
 from snugfit.report.plan import Plan
@@ -41,7 +42,9 @@ class Executable:
     segments: Mapping[str, Kernel]  # the functions in the code that Inductor replaces
     fresh: Routine  # for a call that finds no gradients, and may use their room
     accumulating: Routine
-    resident: Resident
+    resident: Resident  # if nothing were offloaded
+    on_device: Resident
+    footprint: Footprint
     needs: int  # the least room for tensors that it fits in
     no_remat_bytes: int  # the peak of the fastest plan with its sharding
     input_orders: tuple[tuple[Slot, tuple[int, ...]], ...]  # of the dims in memory, for inputs that may need a copy

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -11,10 +11,12 @@ from snugfit import _torch
 from snugfit.capture.decompositions import Table, decompositions
 from snugfit.capture.step_graph import Request, source_specs
 from snugfit.cost.optimizer import OptimizerProfile
+from snugfit.ir.offload import Homes
 from snugfit.ir.placements import WeightDims
 from snugfit.ir.update import UpdateSpec
 from snugfit.options import Options, device_of
 from snugfit.report.record import Record
+from snugfit.spaces.facts import WeightFacts, weight_facts
 
 
 class WeightLayout(NamedTuple):
@@ -29,6 +31,7 @@ class Job:
     rows: int  # on a mesh, the most that any rank has
     trained: frozenset[str]  # the weights that have optimizer state, even if they have been frozen since
     held: WeightLayout | None = None  # of weights that are sharded already
+    homes: Homes = field(default_factory=Homes)  # of what is offloaded already
     is_first: bool = True  # for its compiled module
     is_world: bool = True  # whether the mesh has all processes, without which it cannot be arranged otherwise
 
@@ -54,6 +57,12 @@ class Job:
             return self.update.elementwise
         parameters = self.request.state.parameters.items()
         return frozenset(name for name, each in parameters if not _torch.hooks_see_gradient(each))
+
+    @functools.cached_property
+    def weight_facts(self) -> dict[str, WeightFacts]:
+        """What offloading must know of each weight."""
+        state, is_on_mesh = self.request.state, self.request.batch_dims is not None
+        return weight_facts(state.parameters, state.buffers.values(), self.device, is_on_mesh)
 
     @functools.cached_property
     def decompositions(self) -> Table:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from snugfit import _torch, lazy
+from snugfit import _torch, lazy, offload_options
 from snugfit._torch import inductor
 from snugfit.capture.call import BatchDims, Call, CallForm
 from snugfit.cost import allocator
@@ -21,9 +21,11 @@ from snugfit.distributed import machine
 from snugfit.distributed.ranks import Alone, Ranks
 from snugfit.escaping import printable
 from snugfit.ir.placements import WeightDims
+from snugfit.offload_options import Offload
 from snugfit.report.plan import Plan
 from snugfit.report.record import Record
 from snugfit.sharding.pins import Pin, pinned
+from snugfit.spaces.home import is_offloaded
 from snugfit.storage.files import digest
 from snugfit.units import parse_bytes
 
@@ -41,6 +43,7 @@ class Given(NamedTuple):
     pin: Pin | None
     plan: Plan | str | os.PathLike[str] | None
     batch: str | None
+    offload: Offload
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Options:
     record: Record | None  # of a saved plan
     cluster: Cluster  # without a mesh, one of no axes
     allowance: allocator.Allowance  # for fragmentation
+    spaces: offload_options.Offloading  # where tensors may go
     measuring: bool = True  # whether kernels may be run and compiled
 
     @property
@@ -121,7 +125,7 @@ def resolve(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given) ->
     # Timing kernels takes memory. Only what the gradients will need anyway is sure to be within the budget.
     room = sum(each.nbytes for each in model.parameters() if each.requires_grad and each.grad is None) // ranks.size
     cluster = machine.figures(device, ranks, room, found.fusing)
-    return replace(found, cluster=cluster)
+    return replace(found, cluster=cluster, spaces=offload_options.here(given.offload, cluster.device, ranks))
 
 
 def on_paper(model: nn.Module, call: Call, cluster: Cluster | None, given: Given) -> Options:
@@ -137,11 +141,15 @@ def on_paper(model: nn.Module, call: Call, cluster: Cluster | None, given: Given
             budget=min(found.asked or usable, usable),
             cluster=cluster,
             allowance=allocator.EXPANDABLE,
+            spaces=offload_options.on_paper(given.offload, cluster),
             measuring=False,
         )
+    is_here = cluster is None
     cluster = cluster or machine.figures(device_of(model.parameters(), call.form), Alone(), 0, found.fusing)
     allowance = allocator.EXPANDABLE if cluster.device.type == "cuda" else allocator.Allowance()
-    return replace(found, budget=found.asked or found.usable, cluster=cluster, allowance=allowance, measuring=False)
+    spaces = offload_options.on_paper(given.offload, cluster, is_here)
+    budget = found.asked or found.usable
+    return replace(found, budget=budget, cluster=cluster, allowance=allowance, spaces=spaces, measuring=False)
 
 
 def _agreed(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given, shape: tuple[int, ...]) -> Options:
@@ -162,6 +170,7 @@ def _agreed(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given, sh
         "backend": given.backend,
         "batch_dims": given.batch_dims,
         "batch": given.batch,
+        "offload": "a folder" if given.offload else given.offload,
         "pin": pins,
         "plan": saved and digest([repr(saved.record)]),
     }
@@ -169,7 +178,7 @@ def _agreed(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given, sh
     held = [
         _torch.local_shard(tensor)
         for tensor in (*model.parameters(), *model.buffers(), *call.tensors)
-        if not lazy.is_lazy(tensor)
+        if not (lazy.is_lazy(tensor) or is_offloaded(_torch.local_shard(tensor)))
     ]
     usables, allowances = zip(*ranks.gather((_usable(device, held), allocator.allowance(device, held))), strict=True)
     usable = min(usables)
@@ -186,6 +195,7 @@ def _agreed(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given, sh
         record=saved.record if saved else None,
         cluster=cluster,
         allowance=allocator.Allowance(*map(max, zip(*allowances, strict=True))),
+        spaces=offload_options.Offloading(),
     )
 
 
@@ -208,7 +218,8 @@ def check_clipping(max_grad_norm: object, scaler: object) -> None:
 
 
 def _check(model: nn.Module, call: Call, ranks: Ranks | Alone, given: Given) -> None:
-    _, forward, optimizer, backend, batch_dims, pin, plan, batch = given
+    _, forward, optimizer, backend, batch_dims, pin, plan, batch, offload = given
+    offload_options.check(offload)
     if not isinstance(batch, str | None):
         raise TypeError(f"batch must be 'global' or None, not {type(batch).__name__}. An example goes in kwargs")
     if batch not in (None, "global"):

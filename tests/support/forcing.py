@@ -1,15 +1,20 @@
 """Contexts in which `compile` takes a legal plan that the search seldom picks."""
 
 import contextlib
+import math
 import random
 from unittest import mock
 
+import numpy as np
+
 from snugfit.chunking import weights
+from snugfit.offload import eviction, movables, planner
 from snugfit.schedule import fusion, gradients
-from snugfit.search import variants
+from snugfit.search import offload_terms, variants
 from snugfit.search.pareto import ParetoFront, Tier
 from snugfit.sharding import proposals
 from snugfit.sharding.problem import Prices, Problem
+from snugfit.spaces import home
 
 
 def at_random(seed):
@@ -71,6 +76,35 @@ def small_weights_in_pieces():
         mock.patch.object(gradients, "_BUCKET_BYTES", 1024),
     ):
         yield
+
+
+@contextlib.contextmanager
+def offloading(*kinds, tier="offloading"):
+    """All tensors of those kinds leave, however small and whatever the budget. The largest weights go in pieces."""
+    tiers, evict = variants.tiers, planner.evict
+
+    def evict_all(memory, targets, level, in_order, borrowed, terms, _is_brief):
+        chosen = [each for each in in_order if each.kind in kinds or eviction.fixed_space(each, terms)]
+        return evict(memory, np.zeros_like(targets), level, chosen, borrowed, terms, lambda *_: False)
+
+    def only(*args):
+        first, *rest = tiers(*args)
+        family = next((each for found in rest if found.name.startswith(tier) for each in found.find()), None)
+        family = family or next(each for found in rest if found.offloads for each in found.find())
+        return [first._replace(least_bytes=math.inf), Tier(0, lambda: [family._replace(has_smallest=True)], offloads=True)]
+
+    with (
+        mock.patch.object(variants, "tiers", only),
+        mock.patch.object(offload_terms, "whether_weights_move", lambda _: [True]),
+        mock.patch.object(planner, "evict", evict_all),
+        mock.patch.object(movables, "LEAST_BYTES", 8),
+        small_pieces(),
+    ):
+        yield
+
+
+def small_pieces():
+    return mock.patch.object(home, "PIECE_BYTES", 2048)
 
 
 def without_chunking():

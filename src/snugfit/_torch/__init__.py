@@ -84,7 +84,7 @@ def dispatches_itself(tensor: torch.Tensor) -> bool:
 
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for two tensors exactly when they share memory. Fake tensors have no address to compare."""
-    return tensor.untyped_storage()._cdata
+    return torch.Tensor.untyped_storage(tensor)._cdata
 
 
 def gradient_hooks(tensor: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:

@@ -37,6 +37,13 @@ def step_without_hooks(optimizer: Any, args: Sequence[Any], kwargs: Mapping[str,
             registry.update(hooks)
 
 
+def add_load_hook(optimizer: Any, hook: Callable[..., Any]) -> None:
+    """Before its `load_state_dict`, unless it has the hook already or takes none."""
+    hooks = getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
+    if hooks is not None and hook not in hooks.values():
+        optimizer.register_load_state_dict_pre_hook(hook)
+
+
 def has_foreign_step(optimizer: Any) -> bool:
     """Whether `step` has been assigned to by anything but a scheduler, which only notes that it was called."""
     step = vars(optimizer).get("step")

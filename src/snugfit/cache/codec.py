@@ -114,4 +114,7 @@ def _maker(kind: str) -> Callable[..., Any]:
     found = pkgutil.resolve_name(kind)
     if not (isinstance(found, type) and (is_dataclass(found) or issubclass(found, enum.Enum | tuple))):
         raise TypeError(f"{kind} is not data")
-    return metadata if found is Metadata else found  # equal ones must be the same object
+    if found is Metadata or not is_dataclass(found):
+        return metadata if found is Metadata else found  # equal ones must be the same object
+    names = [each.name for each in fields(found) if each.init]
+    return lambda *values: found(**dict(zip(names, values, strict=True)))

@@ -90,13 +90,16 @@ def _request(job: Job) -> Iterator[object]:
     yield type(request.model).__name__, source_specs(request), request.form.inputs, request.shapes, request.batch_dims
     yield [(each.requires_grad, lazy.is_lazy(each)) for each in request.state.parameters.values()]
     update = request.update
-    yield sorted(job.piecewise), update and (update.needs_norm, update.holds_gradients, update.reason)
+    yield sorted(job.piecewise), update and (update.needs_norm, update.holds_gradients, update.reason, update.by_weight)
     yield request.earlier, request.larger_sizes, job.rows, sorted(job.trained), job.held, job.is_first, job.is_world
 
 
 def _options(job: Job) -> Iterator[object]:
     options = job.options
     yield options.asked, options.backend, options.batch_dims, options.batch, options.pins, options.cluster
+    if options.spaces.rooms:
+        yield [(space, *room[1:]) for space, room in options.spaces.rooms.items()], options.spaces.is_asked_for
+        yield job.homes, job.weight_facts, sorted(job.optimizer.whole.own_state.items()) if job.request.update else None
     yield inductor.settings() if options.fusing else None
     try:
         yield _named(options.optimizer)

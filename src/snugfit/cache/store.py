@@ -83,6 +83,11 @@ class PlanStore:
         with contextlib.suppress(OSError):
             os.utime(self._path)
         room, executable = self._job.options.room, entry.executable
+        if any(
+            executable.footprint.bytes_in(space) > each.capacity
+            for space, each in self._job.options.spaces.rooms.items()
+        ):
+            return None
         # On a mesh, more room may favour another sharding.
         was_ample = entry.room >= executable.no_remat_bytes and not executable.plan.mesh_shape
         return entry if executable.needs <= room and (was_ample or room <= _SIMILAR_ROOM * entry.room) else None

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from snugfit import _torch
 from snugfit.errors import CaptureError
 from snugfit.lazy.tensor import LazyTensor
+from snugfit.spaces.tensor import OffloadedTensor
 
 # Overriding these changes how a tensor is made, moved, copied or shown, and not what a step computes with it.
 _HARMLESS = {
@@ -30,7 +31,7 @@ def refuse_subclass(name: str, tensor: Tensor) -> None:
 
 @functools.cache
 def _overridden(kind: type[Tensor], is_sharded: bool) -> str | None:
-    ours = (nn.Parameter, LazyTensor, _torch.FakeTensor)
+    ours = (nn.Parameter, LazyTensor, OffloadedTensor, _torch.FakeTensor)
     own = [each for each in kind.__mro__ if not any(issubclass(base, each) for base in ours)]
     names = {
         name

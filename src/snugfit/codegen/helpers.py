@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from snugfit.ir.spec import dense
+from snugfit.spaces.home import loaded
 
 
 def chunks(extent: int, largest: int) -> Iterator[tuple[int, int]]:
@@ -21,7 +22,7 @@ def chunks(extent: int, largest: int) -> Iterator[tuple[int, int]]:
 
 def take(tensor: Tensor, dim: int, outer: int, whole: int, start: int, count: int, order: list[int]) -> Tensor:
     """The piece, without gaps when its dims are put in `order`. It is a view where it can be."""
-    return dense(window(tensor, dim, outer, whole, start, count).flatten(dim, dim + 2), order)
+    return dense(loaded(window(tensor, dim, outer, whole, start, count).flatten(dim, dim + 2)), order)
 
 
 def put(tensor: Tensor, piece: Tensor, dim: int, outer: int, whole: int, start: int, count: int) -> None:

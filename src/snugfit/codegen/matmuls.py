@@ -8,6 +8,7 @@ from torch import Tensor
 
 from snugfit._torch import one_dnn_linear
 from snugfit.cost.kernels import MATMUL_BLOCK, WIDE_MATMUL
+from snugfit.spaces.home import is_offloaded
 
 
 def mm(left: Tensor, right: Tensor) -> Tensor:
@@ -38,4 +39,4 @@ def addmm_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 def _suits_one_dnn(left: Tensor, right: Tensor, transposed_right: Tensor) -> bool:
     is_dense = right.is_contiguous() or transposed_right.is_contiguous()
-    return is_dense and (left.is_contiguous() or right.shape[1] >= WIDE_MATMUL)
+    return is_dense and not is_offloaded(right) and (left.is_contiguous() or right.shape[1] >= WIDE_MATMUL)

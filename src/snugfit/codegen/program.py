@@ -20,7 +20,7 @@ from snugfit.ir.schedule import Schedule
 from snugfit.ir.sizes import Sizes
 from snugfit.ir.step import SYMBOL_NAMES
 
-PARAMETERS = ("weights", "inputs", "constants", "tangents", "finished", "draws", "ranks", "grads")
+PARAMETERS = ("weights", "inputs", "constants", "tangents", "finished", "draws", "ranks", "grads", "spaces")
 HELPERS = ("take", "put", "chunks", "empty", "drain")
 
 

@@ -28,6 +28,8 @@ def sections(schedule: Schedule) -> list[Section]:
     found = [Section(layer, backward, list(steps)) for (layer, backward, _), steps in runs]
     section_at = dict(enumerate(section for section in found for _ in section.steps))
     for life in schedule.live_ranges():
+        if life.value.op == "placeholder":  # a weight that is loaded goes into `weights`, which all sections have
+            continue
         maker, freer = section_at[life.start], section_at.get(life.stop)
         readers = {section_at[index] for index in life.reads} - {maker}
         if freer and readers == {freer} and maker.layer and freer.layer and freer.backward and not maker.backward:

@@ -22,7 +22,9 @@ from snugfit.ir.nodes import (
     is_random,
     result_specs,
     slot_of,
+    spec,
 )
+from snugfit.ir.offload import Transfer
 from snugfit.ir.schedule import Phase, Schedule, Step
 from snugfit.ir.step import CHUNK, START
 
@@ -71,7 +73,9 @@ class Scope(Printer):
     def _work(self, step: Step) -> Iterator[str]:
         op = step.ops[0]
         note = _recomputation_note(step.ops, step.backward)
-        if step.target is Primitive.PAUSE:
+        if step.transfer:
+            yield self._transfer_call(step, step.transfer)
+        elif step.target is Primitive.PAUSE:
             yield from ("", f"yield {self.expression(op.args)}  # the outputs. What follows is backward")
             if step.writes:
                 yield from (f"{self.targets(op)} = drain(tangents)", "")
@@ -92,6 +96,23 @@ class Scope(Printer):
         else:
             lines = [line + note for line in self.statements(op, step.in_place)]
             yield from block(f"with {self._rng_context(op)}", lines) if is_random(op) else lines
+
+    def _transfer_call(self, step: Step, transfer: Transfer) -> str:
+        key = self._path(transfer.key) if isinstance(transfer.key, str) else transfer.key
+        is_load, is_spilled = step.target is Primitive.LOAD, isinstance(transfer.key, int)
+        if transfer.kind == "state":
+            return f"spaces.{'wait_for' if step.phase is Phase.WAIT else step.target.value}_state({key})"
+        tensor = self.variable(transfer.value)
+        if step.phase is Phase.WAIT:
+            return f"spaces.wait({tensor})"
+        if is_spilled:
+            return (
+                f"{tensor} = spaces.reload({key})"
+                if is_load
+                else f"spaces.spill({key}, {tensor}, {transfer.space.value!r})"
+            )
+        dtype = f", {spec(transfer.value).dtype}" * (transfer.kind == "cast")
+        return f"{tensor} = spaces.load({key}{dtype})" if is_load else f"spaces.store({key}, {tensor})"
 
     def _gradient_call(self, step: Step) -> str:
         op = step.ops[0]

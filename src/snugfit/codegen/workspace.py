@@ -21,6 +21,7 @@ from snugfit.ir.spec import Spec
 from snugfit.lazy import is_lazy
 from snugfit.ops.traits import CONVOLUTIONS, NEEDS_PROBABILITIES, REJECTS_VALUES
 from snugfit.progress import Say
+from snugfit.spaces.home import is_offloaded
 
 # Results of earlier runs, which hold for the same kernel and sizes.
 _measured: dict[tuple[Kernel, tuple[int, ...]], int | None] = {}
@@ -36,7 +37,7 @@ class Workspaces:
         self._lenders = {
             (w.nbytes, w.dtype, w.device): w
             for w in map(_torch.local_shard, weights)
-            if w.is_contiguous() and not is_lazy(w)
+            if w.is_contiguous() and not (is_lazy(w) or is_offloaded(w))
         }
         self._kernel = functools.cache(lambda step: Kernel.of(step, device))
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from snugfit import _torch
 from snugfit.cost.device import MIB, Device, Link
+from snugfit.spaces.host import HostExtent
 
 # The most memory that it takes. A GPU needs larger tensors to be busy.
 BYTES = {"cpu": 16 * MIB, "cuda": 1024 * MIB}
@@ -44,8 +45,10 @@ def measure_device(device: torch.device) -> Device:
         flops, half_flops, generator = products(torch.float32), products(half), torch.Generator(device)
         attention = 7 * 4 * side**2 * 64 / seconds(_attention, ones(1, 4, side, 64, dtype=usual))
         drawing = seconds(lambda mask: mask.bernoulli_(0.5, generator=generator), ones(side, side, dtype=torch.bool))
+        nominal = Device.nominal(device)
         return replace(
-            Device.nominal(device),
+            nominal,
+            to_host=nominal.to_host if on_cpu else _host_link(device),
             flops=flops,
             half_flops=half_flops,
             bandwidth=bandwidth * (_OUT_OF_CACHE if on_cpu else 1),
@@ -74,6 +77,15 @@ def measure_link(group: Any, device: torch.device) -> Link | None:
         for size in (ranks, most)
     )
     return Link(small / math.ceil(math.log2(ranks)), most * (ranks - 1) / ranks / max(large - small, large / 10))
+
+
+def _host_link(device: torch.device) -> Link:
+    """Of the slower direction."""
+    extent = HostExtent(64 * MIB, device)
+    data = extent.load(0, extent.nbytes).wait()
+    ways = (lambda part: extent.load(0, len(part)).wait(), lambda part: extent.store(0, part).wait())
+    small, large = (max(_seconds(device, way, data[:nbytes]) for way in ways) for nbytes in (1, len(data)))
+    return Link(small, len(data) / max(large - small, large / 10))
 
 
 @functools.cache

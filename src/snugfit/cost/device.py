@@ -31,6 +31,8 @@ _DATASHEETS = {
 }
 # The shares of those peaks that real kernels are taken to reach.
 _OF_FLOPS, _OF_BANDWIDTH, _OF_LINKS = 0.6, 0.7, 0.7
+_PCIE_4 = Link(10e-6, _OF_LINKS * 32e9)
+_WITH_PCIE_5 = ("H100", "H200", "B200")
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,12 @@ class Device:
     attention_share: float = 1.0  # of the speed of products
     convolution_share: float = 1.0
     one_dnn_flops: float = 0.0  # in that library's float32 products, if they are used
+    to_host: Link = _PCIE_4  # of a GPU, in each direction
+    host_memory: int = 0  # on paper, the bytes that its node has for offloading, or 0 for as many as a plan takes
 
     def __post_init__(self) -> None:
         rates = self.flops, self.half_flops, self.bandwidth, self.inside.bandwidth, self.between.bandwidth
+        rates += (self.to_host.bandwidth,)  # type: ignore[assignment]
         rates += self.per_node, self.attention_share, self.convolution_share, self.element_seconds  # type: ignore[assignment]
         if self.type not in ("cpu", "cuda") or not all(0 < rate < math.inf for rate in rates):
             raise ValueError(f"a device is of type cpu or cuda, and its rates are finite and above 0: {self}")
@@ -70,6 +75,7 @@ class Device:
         inside: float,
         between: float,
         per_node: int = 8,
+        to_host: float = 32e9,
     ) -> "Device":
         """A GPU with these peak figures, in FLOP and bytes a second. Those of links are for one direction."""
         return cls(
@@ -86,13 +92,13 @@ class Device:
             reserve=66 * MIB,
             per_node=per_node,
             attention_share=0.6,
+            to_host=_PCIE_4._replace(bandwidth=_OF_LINKS * to_host),
         )
 
     @classmethod
     def named(cls, name: str) -> "Device":
-        known = {_plain(each): figures for each, figures in _DATASHEETS.items()}
-        if _plain(name) in known:
-            return cls.from_datasheet(*known[_plain(name)])
+        if card := next((each for each in _DATASHEETS if _plain(each) == _plain(name)), None):
+            return cls.from_datasheet(*_DATASHEETS[card], to_host=64e9 if card in _WITH_PCIE_5 else 32e9)
         if _plain(name) != "cpu":
             raise ValueError(f"device must be one of {', '.join(_DATASHEETS)} and cpu, not {name!r}")
         cores = torch.get_num_threads()

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -38,6 +38,7 @@ from snugfit.ops.traits import ATTENTION, ATTENTION_BACKWARD, CONVOLUTIONS, INLI
 
 _TRANSCENDENTAL_COST = 8  # in plain pointwise ops
 _OPTIMIZER_CALLS = 40  # the Python around an optimizer's kernels, in calls of an op
+_TRANSFER_CALLS = 6
 _PIECE_TENSORS = 16  # its counters, and its tensors that the allocator rounds up
 _NORM_BLOCK = 1 << 16  # the elements for which CUDA's norm of several tensors keeps one partial sum
 _BOOKKEEPING = (Primitive.PAUSE, Primitive.GRAD_READY, Primitive.GRAD_BUFFER, Primitive.TOTAL_NORM)
@@ -80,8 +81,10 @@ class Costs:
             return self.cluster.redistribute_seconds(*self._redistribution(op))
         return self.piece_seconds(op, [1.0] * (len(operands(op)) + len(result_specs(op))), 1.0)
 
-    def transfer_seconds(self, step: Step) -> tuple[float, dict[int, float]]:
-        """For a bucket of collectives: the device's own time, and that of each axis's link."""
+    def transfer_seconds(self, step: Step) -> tuple[float, Mapping[Any, float]]:
+        """For a bucket of collectives, a load or a store: the device's own time, and that of each link."""
+        if step.transfer:
+            return _TRANSFER_CALLS * self.device.call_seconds, {step.transfer.lane: step.transfer.seconds}
         return self._bucket_seconds(step.ops)
 
     def piece_seconds(self, op: fx.Node, fractions: Sequence[float], work: float) -> float:

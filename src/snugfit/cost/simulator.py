@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
-from torch import fx
 
 from snugfit.cost.kernels import Costs
 from snugfit.cost.resident import Resident
@@ -16,6 +15,7 @@ from snugfit.ir.schedule import Phase, Schedule, Step
 Workspace: TypeAlias = Callable[[Step, Costs], int]
 
 _GENERATOR_BYTES = torch.Generator().get_state().nbytes  # the CPU's; a GPU's is far smaller
+_DMA_OVERLAP = {"cpu": 0.85, "cuda": 1.0}  # the cores that compute also serve the disk
 
 
 def total_bytes(resident: Resident, live: int = 0, gradients: int | None = None) -> int:
@@ -78,26 +78,31 @@ def simulate(schedule: Schedule, costs: Costs, resident: Resident, workspace: Wo
 def _walk(schedule: Schedule, costs: Costs, workspace: Workspace | None) -> Iterator[tuple[Step, float, int, int]]:
     """Each step with its time, the bytes held at its worst moment, and those held after it."""
     held, clock = 0, _Clock(costs)
-    in_flight: dict[fx.Node, int] = {}  # the buffers of each bucket that has been started
+    in_flight: dict[object, int] = {}  # the buffers of each bucket that has been started
     for step in schedule.steps:
         written = sum(map(costs.bytes, step.writes))
         if step.body:
-            seconds, extra = _loop(step, costs, workspace)
+            seconds, extra = loop_cost(step, costs, workspace)
+        elif step.traffic and step.transfer:
+            seconds, extra = clock.transfer(step), 0
         elif step.target in COLLECTIVES:
             seconds, extra = clock.transfer(step), 0 if step.phase is Phase.WAIT else costs.workspace(step)
         else:
             seconds, extra = costs.step_seconds(step), workspace(step, costs) if workspace else costs.workspace(step)
-        clock.now += seconds
         worst = held + extra + (0 if step.in_place else written)
         held += written - sum(map(costs.bytes, step.frees))
+        if (traffic := step.traffic) is not None:
+            worst += traffic.borrows + max(traffic.holds, 0)
+            held, seconds = held + traffic.holds, seconds + traffic.stalls
+        clock.now += seconds
         if step.phase is Phase.START:
-            held += in_flight.setdefault(step.ops[0], extra)
+            held += in_flight.setdefault(step.transfer or step.ops[0], extra)
         elif step.phase is Phase.WAIT:
-            held -= in_flight.pop(step.ops[0])
+            held -= in_flight.pop(step.transfer or step.ops[0])
         yield step, seconds, worst, held
 
 
-def _loop(step: Step, costs: Costs, workspace: Workspace | None) -> tuple[float, int]:
+def loop_cost(step: Step, costs: Costs, workspace: Workspace | None = None) -> tuple[float, int]:
     """Its time, and what it holds beside its results. Many schedules share a loop, so the answer is cached."""
     key = step.target, step.chunk, step.phase, workspace
     if key not in costs.loops:
@@ -109,20 +114,21 @@ def _loop(step: Step, costs: Costs, workspace: Workspace | None) -> tuple[float,
 
 
 class _Clock:
-    """The device's time, beside that of each axis's link, which carries one bucket after another."""
+    """The device's time, beside that of each link, to a space or along an axis, which carries one thing at a time."""
 
     def __init__(self, costs: Costs) -> None:
         self.now, self._costs = 0.0, costs
-        self._free_at: dict[int, float] = {}
-        self._arrivals: dict[fx.Node, float] = {}
+        self._free_at: dict[int | str, float] = {}
+        self._arrivals: dict[object, float] = {}
 
     def transfer(self, step: Step) -> float:
-        """How long a step of collectives stalls the device."""
-        busy, overlap = 0.0, self._costs.device.overlap
+        """How long a step of collectives, or of a load or a store, stalls the device."""
+        busy, key, device = 0.0, step.transfer or step.ops[0], self._costs.device
         if step.phase is not Phase.WAIT:
+            overlap = _DMA_OVERLAP[device.type] if step.transfer else device.overlap
             local, links = self._costs.transfer_seconds(step)
             busy = local + (1 - overlap) * sum(links.values())
             for axis, seconds in links.items():
                 self._free_at[axis] = max(self._free_at.get(axis, 0.0), self.now + busy) + overlap * seconds
-            self._arrivals[step.ops[0]] = max(self._free_at[axis] for axis in links)
-        return busy if step.phase is Phase.START else max(self._arrivals.pop(step.ops[0]) - self.now, 0.0)
+            self._arrivals[key] = max(self._free_at[axis] for axis in links)
+        return busy if step.phase is Phase.START else max(self._arrivals.pop(key) - self.now, 0.0)

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint import state_dict
 from torch.distributed.device_mesh import DeviceMesh
 
 from snugfit.distributed.ranks import Alone, Ranks
-from snugfit.optim.partial import create_state
+from snugfit.optim.offloaded import create_state
 from snugfit.storage import files
 
 T = TypeVar("T")

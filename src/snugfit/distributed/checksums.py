@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from snugfit.spaces.home import home_of, is_offloaded
+
 _COLUMNS = 1021  # a prime, so that rows of a weight that swap places land in other columns
 _ROW_BYTES = 4 * _COLUMNS
 
@@ -16,10 +18,7 @@ class Checksums:
     """One for each tensor's memory, which is read once. Only `values` waits for the device."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._found = [
-            _crc(_condensed(tensor)) if tensor.is_cpu else [p.to("cpu", non_blocking=True) for p in _condensed(tensor)]
-            for tensor in tensors
-        ]
+        self._found = list(map(_started, tensors))
         devices = {tensor.device for tensor in tensors if tensor.is_cuda}
         self._arrivals = [torch.cuda.current_stream(device).record_event() for device in devices]
 
@@ -27,6 +26,12 @@ class Checksums:
         for arrival in self._arrivals:
             arrival.synchronize()
         return [each if isinstance(each, int) else _crc(each) for each in self._found]
+
+
+def _started(tensor: Tensor) -> int | list[Tensor]:
+    if is_offloaded(tensor):  # its home counts all writes
+        return home_of(tensor).writes
+    return _crc(_condensed(tensor)) if tensor.is_cpu else [p.to("cpu", non_blocking=True) for p in _condensed(tensor)]
 
 
 def _condensed(tensor: Tensor) -> list[Tensor]:

@@ -32,8 +32,9 @@ from snugfit.generators import default_generator
 from snugfit.ir.placements import placements_of
 from snugfit.ir.spec import dense_strides
 from snugfit.ops.shard_kinds import ALONG_DIMS, NORMS, REDUCTIONS, Kind, Reduction, aten, kind_of, reads_values
+from snugfit.spaces.home import memory_of
 
-_WEIGHTS = weakref.WeakSet[torch.UntypedStorage]()  # the memory of their shards, which `.data` and views share
+_WEIGHTS = weakref.WeakSet[object]()  # the memory of their shards, which `.data` and views share
 _IS_TOTAL = "_is_total"  # an attribute of a reduction's result, until its gradient has a hook
 
 
@@ -213,7 +214,7 @@ def shard(tensor: Tensor, spec: ShardSpec) -> ShardedTensor:
 
 def note_weight(weight: Tensor) -> None:
     """Mark it as a weight: if ranks write different values to one, rank 0's win."""
-    _WEIGHTS.add(local_shard(weight).untyped_storage())
+    _WEIGHTS.add(memory_of(local_shard(weight)))
 
 
 @torch.no_grad()
@@ -620,7 +621,7 @@ def _is_rearranged(view: ShardedView) -> bool:
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    return local_shard(_owner(tensor)).untyped_storage() in _WEIGHTS
+    return memory_of(local_shard(_owner(tensor))) in _WEIGHTS
 
 
 def _is_split(tensor: Tensor) -> bool:

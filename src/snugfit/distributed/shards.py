@@ -1,6 +1,6 @@
 """Turns a model's parameters into DTensors that hold rank 0's values, laid out as a plan wants them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from snugfit.distributed.shard_spec import ShardSpec
 from snugfit.distributed.sharded_tensor import note_weight, shard, wrap
 from snugfit.escaping import printable
 from snugfit.ir.placements import WeightDims, dims_of
+from snugfit.spaces.home import loaded
 
 
 class Held(NamedTuple):
@@ -44,8 +45,18 @@ def held(model: nn.Module, ranks: Ranks) -> Held | None:
 
 
 @torch.no_grad()
-def distribute(model: nn.Module, ranks: Ranks, mesh: DeviceMesh, weights: Mapping[str, WeightDims]) -> None:
-    """One parameter at a time, so that memory only falls. A lazy model needs room for its shards and one weight."""
+def distribute(
+    model: nn.Module,
+    ranks: Ranks,
+    mesh: DeviceMesh,
+    weights: Mapping[str, WeightDims],
+    offload: Callable[[str, Tensor], None],
+) -> None:
+    """One parameter at a time, so that memory only falls. A lazy model needs room for its shards and one weight.
+
+    `offload` is given each new shard, with the name of its weight.
+    """
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
     specs = {id(parameter): ShardSpec(mesh, weights[name]) for name, parameter in model.named_parameters()}
     matrix_optimizers.enable()
     _build_all_but_parameters(model, ranks)
@@ -60,12 +71,15 @@ def distribute(model: nn.Module, ranks: Ranks, mesh: DeviceMesh, weights: Mappin
     for parameter in moved:
         for tensor in (parameter,) if parameter.grad is None else (parameter, parameter.grad):
             _torch.take_over_shard(tensor, shard(tensor, specs[id(parameter)]))
+        offload(names[id(parameter)], _torch.local_shard(parameter))
         note_weight(parameter)
     if len(plain) == len(specs):
         model.register_load_state_dict_pre_hook(_load_own_parts)
     try:
         for old, local in _local_values(plain, specs, ranks):
             new = nn.Parameter(wrap(local, specs[id(old)], old.shape), old.requires_grad)
+            del local
+            offload(names[id(old)], _torch.local_shard(new))
             note_weight(new)
             if ranks.from_rank_0(old.grad is not None):
                 gradient = torch.zeros(old.shape, dtype=old.dtype, device=old.device) if old.grad is None else old.grad
@@ -107,10 +121,11 @@ def _local_values(
     ranks.require_same("which of their weights are lazy", list(map(lazy.is_lazy, parameters)))
     origin = _origin_of_rank_0(lazies, ranks)
     for parameter in [parameter for parameter in parameters if not (origin and lazy.is_lazy(parameter))]:
-        whole = next(lazy.build([parameter]))[1] if lazy.is_lazy(parameter) else parameter.detach()
+        whole = next(lazy.build([parameter]))[1] if lazy.is_lazy(parameter) else loaded(parameter.detach())
         local = specs[id(parameter)].own_view(ranks.broadcast(whole)).clone(memory_format=torch.contiguous_format)
         del whole
         yield parameter, local
+        del local
     if origin:  # no weight need be sent, as each rank can replay rank 0's random numbers
         entries = {id(parameter): specs[id(parameter)].own_entries(parameter.shape) for parameter in lazies}
         rows = {key: found[0] for key, found in entries.items() if 0 in specs[key].dims}
@@ -120,6 +135,7 @@ def _local_values(
                 local = built[:, *entries[id(parameter)][1:]].clone(memory_format=torch.contiguous_format)
             del built
             yield parameter, local.contiguous()
+            del local
 
 
 def _origin_of_rank_0(tensors: Sequence[Tensor], ranks: Ranks) -> lazy.Origin | None:

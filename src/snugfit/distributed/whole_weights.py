@@ -22,6 +22,7 @@ from snugfit.distributed import replicas
 from snugfit.distributed.ranks import Occasion, Ranks
 from snugfit.distributed.shard_spec import ShardSpec
 from snugfit.errors import BudgetError, PlanError, RankLostError, RankMismatchError
+from snugfit.spaces.home import home_of, is_offloaded
 from snugfit.units import format_bytes
 
 _FOR_WEIGHTS = 0.75  # of the room. The rest is for the caller's activations
@@ -48,6 +49,11 @@ def full_state_dict(model: nn.Module, ranks: Ranks | None, scratch: str | os.Pat
                 gatherer.fill(wholes.get(key), weight)
         if ranks.rank:
             return {}
+    offloaded = {key: value for key, value in distinct.items() if is_offloaded(value)}
+    for (key, value), whole in zip(
+        offloaded.items(), _backed_by_a_file(list(offloaded.values()), scratch), strict=True
+    ):
+        wholes[key] = whole.copy_(value)
     plain = {key: wholes.get(key, value) for key, value in distinct.items()}
     on_cpu = {key: value.detach().cpu() if isinstance(value, Tensor) else value for key, value in plain.items()}
     return {name: on_cpu[id(value)] for name, value in state.items()}
@@ -157,11 +163,17 @@ class Gatherer:
                 continue
             free = self._buffer[: math.prod(sizes) * weight.itemsize].view(weight.dtype).view(sizes)
             own = _torch.local_shard(weight).detach()
-            yield entries, self.ranks.broadcast(own.to(free.device) if source == self.ranks.rank else free, source)
+            yield entries, self.ranks.broadcast(_sendable(own, free) if source == self.ranks.rank else free, source)
+
+
+def _sendable(own: Tensor, free: Tensor) -> Tensor:
+    return free.copy_(own) if is_offloaded(own) else own.to(free.device)
 
 
 def _backed_by_a_file(weights: Sequence[Tensor], folder: str | os.PathLike[str] | None) -> list[Tensor]:
     """Empty tensors like the weights, which can be paged out, since a model may be larger than the host's memory."""
+    if not weights:
+        return []
     starts = list(itertools.accumulate((-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in weights), initial=0))
     folder = folder or tempfile.gettempdir()
     if shutil.disk_usage(folder).free < starts[-1]:  # writing to a mapping on a full disk would end the process
@@ -174,17 +186,21 @@ def _backed_by_a_file(weights: Sequence[Tensor], folder: str | os.PathLike[str] 
     ]
 
 
+def _fingerprint(weight: Tensor) -> int:
+    return home_of(weight).writes if is_offloaded(weight) else replicas.digest([weight])
+
+
 @contextlib.contextmanager
 def _replaced(model: nn.Module, plain: dict[int, Tensor]) -> Iterator[None]:
     registries = [_torch.registries(module)[0] for module in model.modules()]
     originals = [dict(registry) for registry in registries]
     stand_ins = {key: nn.Parameter(tensor.detach(), requires_grad=False) for key, tensor in plain.items()}
-    before = [replicas.digest([each]) for each in stand_ins.values()]
+    before = list(map(_fingerprint, stand_ins.values()))
     try:
         for registry in registries:
             registry |= {name: stand_ins[id(each)] for name, each in registry.items() if id(each) in stand_ins}
         yield
-        if before != [replicas.digest([each]) for each in stand_ins.values()]:
+        if before != list(map(_fingerprint, stand_ins.values())):
             raise PlanError(_CHANGED)
     finally:
         for registry, original in zip(registries, originals, strict=True):

@@ -10,7 +10,7 @@ import numpy as np
 from snugfit.cost.kernels import Costs
 from snugfit.escaping import printable
 from snugfit.ir.attributes import attrs
-from snugfit.ir.nodes import COLLECTIVES, Primitive, family, first, is_backward, producer, spec
+from snugfit.ir.nodes import COLLECTIVES, Primitive, family, first, is_backward, is_weight, producer, spec
 from snugfit.ir.placements import WeightDims
 from snugfit.ir.schedule import Phase, Schedule, Step
 from snugfit.report.breakdown import Breakdown, CollectiveRow, ModuleRow, TensorRow, pareto_curve
@@ -45,8 +45,11 @@ def peak_by_kind(choice: Choice, with_kept: int = 0) -> dict[str, int]:
 def largest_tensors(choice: Choice) -> list[TensorRow]:
     """Of the activations at the peak."""
     index, rows = _peak_step(choice), dict[tuple[object, ...], TensorRow]()
-    gradients = {each.value for each in choice.gradient_lives}
-    values = [] if index is None else [each for each in choice.schedule.live_values(index) if each not in gradients]
+    gradients, live = (
+        {each.value for each in choice.gradient_lives},
+        [] if index is None else choice.schedule.live_values(index),
+    )
+    values = [each for each in live if each not in gradients and not is_weight(each)]
     for value in sorted(values, key=choice.costs.bytes, reverse=True):
         op = producer(value)
         what = "an output's gradient" if op.target is Primitive.PAUSE else family(op).__name__
@@ -67,12 +70,15 @@ def _by_kind(choice: Choice, index: int | None) -> dict[str, int]:
     timeline, resident = choice.timeline, choice.timeline.resident
     waiting, stepping = (0, 0) if index is None else _in_updates(choice, index)
     held = resident.gradients if index is None or choice.accumulating else timeline.ready_gradients[index]
+    weights, state = (0, 0) if index is None else choice.loaded[index]
     return {
-        "weights": resident.weights,
-        "optimizer state": resident.optimizer.state,
+        "weights": resident.weights + weights,
+        "optimizer state": resident.optimizer.state + state,
         "inputs and reserve": resident.inputs + resident.reserve,
         "gradients": held + waiting,
-        "activations": timeline.returned if index is None else timeline.live[index] - waiting - stepping,
+        "activations": timeline.returned
+        if index is None
+        else timeline.live[index] - waiting - stepping - weights - state,
         "optimizer temporaries": resident.optimizer.temporaries if index is None else stepping,
     }
 
@@ -101,7 +107,7 @@ def flattened(schedule: Schedule, costs: Costs) -> Iterator[tuple[Step, Step, Co
         if outer.body:
             times = outer.chunks(costs.sizes)
             yield from ((step, outer, costs.in_chunk(outer.chunk), times) for step in outer.body.steps)
-        else:
+        elif not outer.transfer:
             yield outer, outer, costs, 1
 
 

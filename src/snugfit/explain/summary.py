@@ -8,6 +8,7 @@ from snugfit.cost.simulator import total_bytes
 from snugfit.errors import BudgetError
 from snugfit.explain.breakdown import collapsed, largest_tensors, peak_by_kind
 from snugfit.explain.gradients import describe_gradients
+from snugfit.explain.offloading import advise_on_offloading, describe_offloading
 from snugfit.explain.sharding import describe
 from snugfit.ir.attributes import attrs
 from snugfit.ir.nodes import aten, family, is_backward
@@ -29,6 +30,7 @@ def details(
     return (
         _schedules(selected.choices, kept, sizes)
         | describe_gradients(selected.choices.accumulating, update)
+        | describe_offloading(selected.choices)
         | describe(selected.sharded, selected.choices.fresh, kept)
         | {"backend": f"{backend}, {len(source.segments)} distinct segments" if source.segments else backend}
     )
@@ -73,7 +75,7 @@ def _loops(choice: Choice) -> list[str]:
     ]
 
 
-def refusal(smallest: Choice, options: Options, update: UpdateSpec | None) -> BudgetError:
+def refusal(smallest: Choice, options: Options, update: UpdateSpec | None, with_a_disk: int | None) -> BudgetError:
     needs, has_forward = options.allowance.budget_for(smallest.needs), options.forward is not None
     given = format_bytes(options.budget) + ("" if options.budget == options.asked else " that are usable on the device")
     lines = [
@@ -98,6 +100,7 @@ def refusal(smallest: Choice, options: Options, update: UpdateSpec | None) -> Bu
         )
     if update and update.holds_gradients:
         lines.append(f"All gradients must exist at once, since {update.reason}.")
+    lines += advise_on_offloading(smallest, options, with_a_disk)
     if needs > smallest.needs:
         lines.append(f"Of what it needs, {format_bytes(needs - smallest.needs)} is for fragmentation on the GPU.")
     return BudgetError("\n".join(lines), needs, peak_by_kind(smallest))
@@ -117,6 +120,8 @@ def _recomputation(choice: Choice) -> str:
     if not ops:
         return "; ".join(notes) or "nothing"
     kernels = len(ops & {step.ops[0] for step in choice.schedule.steps if step.backward and not step.fused})
-    forward = sum(not is_backward(op) for step in choice.schedule.steps if not step.backward for op in step.ops)
+    forward = sum(
+        not is_backward(op) for step in choice.schedule.steps if not (step.backward or step.transfer) for op in step.ops
+    )
     where = f"{kernels} as kernels of their own" if kernels else "all inside fused segments"
     return "; ".join([f"{len(ops)} of forward's {forward} ops" + (f", {where}" if kernels < len(ops) else ""), *notes])

@@ -26,6 +26,8 @@ class Primitive(enum.Enum):
     TOTAL_NORM = "total_norm"  # (): all gradients have been measured, and no update may come before it
     TAKE = "take"  # (tensor, dim, outer, whole, start, count, order): a piece of a dim
     PUT = "put"  # (tensor, piece, dim, outer, whole, start, count): the reverse, in place
+    LOAD = "load"  # these two are only in schedules, whose steps say what travels
+    STORE = "store"
     # Each of these converts one tensor along one axis of a mesh. `Collectives` has their keywords.
     ALL_GATHER = "all_gather"
     ALL_REDUCE = "all_reduce"

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from torch import fx
 
 from snugfit.ir.nodes import Primitive, is_backward, is_op, results, storage
+from snugfit.ir.offload import Traffic, Transfer
 from snugfit.ir.sizes import Sizes, evaluate
 
 
@@ -52,7 +53,7 @@ class Place(NamedTuple):
 
 class Phase(enum.Enum):
     NOW = "now"
-    START = "start"  # a bucket of collectives is sent off, and its results are allocated
+    START = "start"  # a transfer or a bucket of collectives is sent off, and its results are allocated
     WAIT = "wait"  # they have arrived, and its arguments may be freed
     MEASURE = "measure"  # an update only adds its gradient to the total norm. It runs again once that is known
 
@@ -67,7 +68,7 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """One call in the generated code: an op, a fused segment, a loop, or a bucket of collectives or gradients."""
+    """One call in the generated code: an op, a fused segment, a loop, a transfer, or a bucket of like ops."""
 
     ops: tuple[fx.Node, ...]
     place: Place
@@ -79,6 +80,11 @@ class Step:
     body: "Schedule | None" = None  # a loop's steps
     chunk: int = 0  # and the largest size of its chunks
     phase: Phase = Phase.NOW
+    traffic: Traffic | None = None
+
+    @property
+    def transfer(self) -> Transfer | None:
+        return self.traffic and self.traffic.transfer  # type: ignore[return-value]
 
     @property
     def target(self) -> Any:

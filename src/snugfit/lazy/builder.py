@@ -8,9 +8,13 @@ from torch import Tensor, UntypedStorage, nn
 
 from snugfit._torch.lazy import plain_torch
 from snugfit.lazy.history import Ref, last_draw
+from snugfit.lazy.ops import aten
 from snugfit.lazy.origin import Origin, replay_from
 from snugfit.lazy.rows import Narrowing
+from snugfit.lazy.sources import Stored
 from snugfit.lazy.tensor import Cell, LazyTensor, attributes, checked_lazy, is_lazy, ref_of
+
+_PLAIN_COPIES = (aten.copy_.default, aten._to_copy.default, aten.clone.default)
 
 
 def build(
@@ -34,6 +38,33 @@ def build(
             shares[id(tensor)] = {id(tensor): narrowing.rows(ref, _row_range(tensor, wanted))}
     storages = replay.storages([next(iter(share.values())).version for share in shares.values()])
     return _values(ordered, iter(shares.values()), storages)
+
+
+def can_build_rows(tensor: Tensor, rows: slice) -> bool:
+    """Whether those rows can be built without anything on the way that is as large as the whole."""
+    ref = Narrowing().rows(ref_of(*checked_lazy([tensor])), _row_range(tensor, rows))
+    seen, stack = {ref.version}, [ref.version]
+    while stack:
+        step = stack.pop().step
+        stack += (earlier := [each for each in (step.inputs if step else ()) if each not in seen])
+        seen.update(earlier)
+    return all(each.nbytes < tensor.nbytes for each in seen)
+
+
+def stored(tensor: Tensor) -> Stored | None:
+    """Where a checkpoint has the very bytes of a lazy tensor, if nothing but copying lies between the two."""
+    ref = ref_of(*checked_lazy([tensor]))
+    while ref.layout.is_flat and ref.layout.covers(ref.version.nbytes) and (step := ref.version.step):
+        if isinstance(step.op, Stored):
+            return step.op if step.op.start % tensor.itemsize == 0 else None
+        source = step.args[1 if step.op is aten.copy_.default else 0] if step.op in _PLAIN_COPIES else None
+        written = ref.version.result[1] if ref.version.result else step.args[0].layout
+        if not (isinstance(source, Ref) and written.is_flat and written.covers(ref.version.nbytes)):
+            return None
+        if (source.layout.dtype, source.layout.shape) != (written.dtype, written.shape):
+            return None
+        ref = source
+    return None
 
 
 def _values(

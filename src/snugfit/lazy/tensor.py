@@ -219,6 +219,23 @@ def attributes(tensor: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in ("_cell", PARAMETER_FLAG)}
 
 
+def forget_history(tensor: Tensor) -> None:
+    """For an object that was lazy, and has been given other contents."""
+    vars(tensor).pop("_cell", None)
+
+
+def is_alone(tensor: Tensor) -> bool:
+    """Whether a lazy tensor is of a plain class, and all that its storage holds."""
+    assert is_lazy(tensor)
+    layout = Layout.of(tensor)
+    return type(tensor) is LazyTensor and not layout.offset and layout.covers(tensor._cell.version.nbytes)
+
+
+def storage_of(tensor: Tensor) -> Cell:
+    assert is_lazy(tensor)
+    return tensor._cell
+
+
 def as_parameter(cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tensor:
     """`cls(data)` for a lazy tensor. Left to itself, `nn.Parameter` would forget a subclass."""
     parameter = data.detach().requires_grad_(requires_grad)

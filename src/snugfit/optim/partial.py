@@ -4,6 +4,7 @@ For some rows of a weight it is shown a parameter that is a view of those, with 
 Whether that gives the same result as one call is for `cost.optimizer.divisibility` to say.
 """
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -27,12 +28,36 @@ def is_from_torch(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
+class InPlace:
+    """How a step gets at weights and their state: here, where they are. Rows are those of this rank's shard."""
+
+    def whole(self, optimizer: Optimizer, weights: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def take(self, tensor: Tensor, rows: slice) -> Tensor:
+        return local_shard(tensor).detach()[rows]
+
+    def put(self, tensor: Tensor, rows: slice, piece: Tensor) -> None:
+        if not piece.is_set_to(own := local_shard(tensor).detach()[rows]):
+            own.copy_(piece.detach())
+
+    def new_state(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return torch.empty_like(weight, dtype=dtype)
+
+
 class PartialStep:
     """Give it each weight at most once, whole or in rows from the first to the last, and then call `finish`."""
 
-    def __init__(self, optimizer: Optimizer, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        access: InPlace | None = None,
+    ) -> None:
         """The arguments are for its `step`."""
         self._optimizer, self._args, self._kwargs = optimizer, args, kwargs or {}
+        self._access = access or InPlace()
         self._groups: list[dict[str, Any]] = optimizer.param_groups
         self._left = {id(each): (at, each) for at, group in enumerate(self._groups) for each in group["params"]}
         # Some count their steps in themselves or in a group, and each call must start from the same count.
@@ -46,37 +71,34 @@ class PartialStep:
         """For those of the weights that are the optimizer's. Each comes with its gradient."""
         own = [(self._left.pop(id(weight))[0], weight, each) for weight, each in gradients if id(weight) in self._left]
         if own:
-            self._step(own)
+            with self._access.whole(self._optimizer, [weight for _, weight, _ in own]):
+                self._step(own)
 
     def update_rows(self, weight: Tensor, gradient: Tensor, start: int) -> None:
         """On a mesh the rows are those of this rank's shard."""
         if id(weight) not in self._left:
             return
-        states, whole = self._optimizer.state, local_shard(weight).detach()
-        rows = slice(start, start + len(gradient))
-        piece = nn.Parameter(whole[rows])
-        given = {key: _rows_of(value, weight, rows) for key, value in states.get(weight, {}).items()}
+        states, access, rows = self._optimizer.state, self._access, slice(start, start + len(gradient))
+        piece = nn.Parameter(access.take(weight, rows))
+        given = {key: self._rows_of(value, weight, rows) for key, value in states.get(weight, {}).items()}
         if given:
             states[piece] = dict(given)
         try:
             self._step([(self._left[id(weight)][0], piece, gradient)])
         finally:
             left = states.pop(piece, None)
-        if not piece.is_set_to(whole[rows]):  # the optimizer has assigned to `.data`
-            whole[rows] = piece.detach()
+        access.put(weight, rows, piece)  # the optimizer may have assigned to `.data`
         new = self._new_states.setdefault(id(weight), {})
         for key, value in (left or {}).items():
             if not (isinstance(value, Tensor) and value.shape == piece.shape):
                 new[key] = value
-            elif key in given and isinstance(given[key], Tensor):
+                continue
+            if isinstance(given.get(key), Tensor):
                 new[key] = states[weight][key]
-                if value is not given[key]:
-                    given[key].copy_(value)
-            else:
-                if key not in new:
-                    new[key] = torch.empty_like(weight, dtype=value.dtype)
-                local_shard(new[key])[rows] = value
-        if rows.stop == len(whole):
+            elif key not in new:
+                new[key] = access.new_state(weight, value.dtype)
+            access.put(new[key], rows, value)
+        if rows.stop == len(local_shard(weight)):
             del self._left[id(weight)]
             if left is not None:
                 states.setdefault(weight, {}).update(self._new_states.pop(id(weight)))
@@ -87,6 +109,12 @@ class PartialStep:
             self._step([(at, weight, None) for at, weight in self._left.values()])
         for (holder, _), advanced in zip(self._counts, self._advanced, strict=True):
             holder.update(advanced)
+
+    def _rows_of(self, value: Any, weight: Tensor, rows: slice) -> Any:
+        """A tensor of another shape is such as a count of steps, which each piece advances for itself."""
+        if not isinstance(value, Tensor):
+            return value
+        return self._access.take(value, rows) if value.shape == weight.shape else local_shard(value).clone()
 
     def _step(self, members: Sequence[tuple[int, Tensor, Tensor | None]]) -> None:
         """Each weight comes with the number of its group, and with its gradient."""
@@ -112,29 +140,5 @@ class PartialStep:
             advanced |= {key: value for key, value in _numbers_in(holder).items() if numbers.get(key) != value}
 
 
-@torch.no_grad()
-def create_state(optimizer: Optimizer) -> None:
-    """For a checkpoint to be loaded into, by a step at a rate of 0. Torch would make all gradients at once for that."""
-    if optimizer.state:
-        return
-    rates = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
-    try:
-        for group, rate in rates:
-            group["lr"] = rate * 0
-        step, trained = PartialStep(optimizer), [each for each in weights_in([optimizer]) if each.requires_grad]
-        for weight in sorted(trained, key=Tensor.numel, reverse=True):  # while the others' state leaves room
-            step.update([(weight, torch.zeros_like(weight))])
-    finally:
-        for group, rate in rates:
-            group["lr"] = rate
-
-
 def _numbers_in(holder: Mapping[str, Any]) -> dict[str, float]:
     return {key: value for key, value in holder.items() if type(value) in (int, float)}
-
-
-def _rows_of(value: Any, weight: Tensor, rows: slice) -> Any:
-    """A tensor of another shape is such as a count of steps, which each piece advances for itself."""
-    if not isinstance(value, Tensor):
-        return value
-    return local_shard(value)[rows] if value.shape == weight.shape else local_shard(value).clone()

@@ -24,6 +24,8 @@ class ScheduleRecord:
     drops_skips: bool
     gradients: tuple[float, bool, bool] = (0.0, False, False)
     prompt: list[int] = field(default_factory=list)
+    level: int = 0  # of memory that its transfers were planned for, if it has any
+    offloads_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,3 +78,7 @@ class SavedPlan:
     record: Record
     anatomy: Breakdown = field(compare=False)
     """What the report shows."""
+    host_memory: int = field(default=0, kw_only=True)
+    """The bytes that offloading never exceeds in the host's memory, for each rank."""
+    disk_bytes: int = field(default=0, kw_only=True)
+    """And in files."""

@@ -33,6 +33,7 @@ from snugfit.runtime.gradient_buffers import GradientBuffers
 from snugfit.runtime.hooks import skip_hooks_without_gradient
 from snugfit.runtime.program import Program
 from snugfit.runtime.saved import SavedTensors
+from snugfit.runtime.transfers import Transfers
 
 _ONE_TRIP_BYTES = 32 << 20  # of gradients
 
@@ -78,8 +79,10 @@ class Run:
             else:
                 weights[slot.name] = memory
         self._buffers = GradientBuffers(tensors, self._reached)
+        footprint = program.executable.footprint
+        self._transfers = Transfers(program.residence, footprint, weights, self._parameters()) if footprint else None
         self._code: Iterator[Any] = program.generators[routine.name](
-            weights,
+            self._transfers.weights if self._transfers else weights,
             inputs,
             constants,
             self._tangents,
@@ -87,8 +90,13 @@ class Run:
             draws,
             collectives,
             grads or self._buffers,
+            self._transfers,
             **sizes,
         )
+
+    def _parameters(self) -> dict[str, Tensor]:
+        """By the names that the plan knows them by."""
+        return {slot.name: each for slot, each in self._tensors.items() if slot.kind == "parameter"}
 
     def forward(self, device: torch.device, finds_gradients: bool) -> Sequence[Any]:
         """The outputs, attached to autograd. `finds_gradients` says that the weights have some, or may by backward."""
@@ -96,6 +104,7 @@ class Run:
         with torch.no_grad():
             outputs = [out.detach() if isinstance(out, Tensor) else out for out in resume(self._code)]
         if not (self.routine.stages or self.routine.updates):
+            self._end_transfers()
             return outputs
         self._output_specs = [Spec.of(out) if isinstance(out, Tensor) else None for out in outputs]
         if self.routine.updates:
@@ -129,7 +138,12 @@ class Run:
         self._tangents.clear()
         self._finished.clear()
         self._buffers.release()
+        self._end_transfers()
         self.is_waiting, self._saved, self._tensors, self._memory = False, None, {}, {}
+
+    def _end_transfers(self) -> None:
+        if self._transfers:
+            self._transfers.close()
 
     def receive(self, tangents: Sequence[Tensor | None]) -> None:
         self._check_can_run()

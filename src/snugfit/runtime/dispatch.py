@@ -105,13 +105,15 @@ class Dispatcher:
     def gathered(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.no_grad())
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)  # it would hold a cast of each weight, wherever that lives
             if self.ranks and not self._is_gathered:
                 from snugfit.distributed import whole_weights  # importing DTensor takes a second
 
                 self.kept.tensors.clear()
                 self._caller.refresh()
                 programs = [each.program for lookup in self._lookups.values() for each in lookup.programs.guarded]
-                resident = max((each.executable.resident for each in programs), key=lambda each: each.always)
+                resident = max((each.executable.on_device for each in programs), key=lambda each: each.always)
                 has_gradients = survey.any_has_gradient(self._caller.state.parameters)
                 held = resident.always + resident.gradients * has_gradients + self._waiting.held().bytes
                 budget, allowance = self.plans[0].budget, programs[0].allowance
@@ -159,6 +161,9 @@ class Dispatcher:
         routine = (
             program.executable.accumulating if situation.has_gradients or is_beside_others else program.executable.fresh
         )
+        footprint = program.executable.footprint
+        with self.telling_failures():
+            program.residence.settle(footprint.homes, self._caller.state.parameters)
         given = match.tensors(take)
         refuse_overlapping_writes(take.log)
         tensors = given | {slot: dense(given[slot], order) for slot, order in program.executable.input_orders}
@@ -196,5 +201,5 @@ class Dispatcher:
 def _minding_aliases(situation: Situation, take: Take) -> Situation:
     spec = situation.spec
     if spec and not spec.holds_gradients and torch.is_grad_enabled() and shares_a_trained_weight(take.log):
-        return situation._replace(spec=spec.holding("a weight shares its memory with another tensor"))
+        return situation._replace(spec=spec.holding("a weight shares its memory with another tensor", by_weight=False))
     return situation

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from snugfit import _torch
 from snugfit._torch.flags import kernel_flags
@@ -15,6 +15,7 @@ from snugfit.capture.tape.take import Take
 from snugfit.capture.tape.tape import Tape, numbers_of
 from snugfit.ir.attributes import Slot
 from snugfit.runtime.program import Binding, Program
+from snugfit.spaces.home import is_offloaded
 
 MOST_PROGRAMS = 62  # so that ranks can compare those that hold as the bits of one number
 _MOST_STEPS_REMEMBERED = 200_000
@@ -119,7 +120,9 @@ class Programs:
             if (guarded.weights, guarded.flags) == (weights, flags):
                 pairs = zip(guarded.program.executable.interface.sources, tape.sources, strict=True)
                 moved = sorted((slot, own.slot) for slot, own in pairs if slot.kind in _WEIGHTS and slot != own.slot)
-                yield _Candidate(guarded.program, 1 << self.guarded.index(guarded), steps, places, moved)
+                homes = guarded.program.executable.footprint.homes
+                if all(homes.of(slot.name) == homes.of(own.name) for slot, own in moved):
+                    yield _Candidate(guarded.program, 1 << self.guarded.index(guarded), steps, places, moved)
 
 
 _WEIGHTS = ("parameter", "buffer")
@@ -127,4 +130,9 @@ _WEIGHTS = ("parameter", "buffer")
 
 def _weight_kinds(tape: Tape, sources: Sequence[Tensor]) -> Hashable:
     pairs = zip(tape.sources, sources, strict=True)
-    return tuple([(type(each), _torch.shard_layout(each)) for source, each in pairs if source.slot.kind in _WEIGHTS])
+    return tuple([(_kind(each), _torch.shard_layout(each)) for source, each in pairs if source.slot.kind in _WEIGHTS])
+
+
+def _kind(weight: Tensor) -> type:
+    """Each program puts the weights where it needs them, so it holds wherever they are."""
+    return nn.Parameter if is_offloaded(weight) else type(weight)

@@ -18,6 +18,7 @@ from snugfit.distributed.transport import Axes
 from snugfit.errors import BudgetError
 from snugfit.executable import Executable
 from snugfit.ir.sizes import Sizes
+from snugfit.runtime.residence import Residence
 from snugfit.units import format_bytes
 
 
@@ -33,6 +34,7 @@ class Program:
     device: torch.device
     axes: Axes | None
     allowance: Allowance
+    residence: Residence
 
     def bind(self, numbers: Sequence[Number], rows: Sequence[int]) -> Binding | None:
         """The symbols' values, given each rank's rows, or None if the program does not serve a tape's numbers."""
@@ -74,8 +76,10 @@ class Program:
         )
 
 
-def load(executable: Executable, device: torch.device, axes: Axes | None, allowance: Allowance) -> Program:
+def load(
+    executable: Executable, device: torch.device, axes: Axes | None, allowance: Allowance, residence: Residence
+) -> Program:
     given = {name: getattr(helpers, name) for name in HELPERS}
     namespace = execute(executable.plan.code, {"aten": bindings.aten, "device": device} | given)
     namespace |= {name: at_any_address(kernel) for name, kernel in executable.segments.items()}
-    return Program(executable, namespace, device, axes, allowance)
+    return Program(executable, namespace, device, axes, allowance, residence)

@@ -14,7 +14,8 @@ from snugfit.cost.optimizer.trial import closure_parameter
 from snugfit.errors import PlanError
 from snugfit.escaping import printable
 from snugfit.ir.update import ACCUMULATED, UpdateSpec
-from snugfit.optim.partial import Optimizer, create_state, weights_in
+from snugfit.optim.offloaded import create_state
+from snugfit.optim.partial import Optimizer, weights_in
 from snugfit.optim.step_hooks import HookNeedsGradientsError, need_gradients
 from snugfit.runtime import interruption
 from snugfit.runtime.dispatch import Dispatcher
@@ -134,6 +135,8 @@ class TrainStep(Planned):
                 check_optimizers(self._optimizers, parameters)
                 self._by_optimizers = spec_for(self._optimizers, self._dispatcher.model, self._needs_norm)
                 self._weights_seen = key
+            if any(map(has_foreign_step, self._optimizers)):
+                return self._by_optimizers.holding("the optimizer's step has been replaced", by_weight=False)
             reason = self._reason_to_hold(parameters.values())
             return self._by_optimizers.holding(reason) if reason else self._by_optimizers
 
@@ -145,16 +148,15 @@ class TrainStep(Planned):
             return "a step hook may read them"
         if any(map(_torch.runs_hooks_in_backward, weights)):
             return "a weight has a gradient hook"
-        if any(each.grad_dtype not in (each.dtype, None) for each in weights):  # type: ignore[attr-defined]
-            return "a weight has a grad_dtype of its own"
-        return "the optimizer's step has been replaced" * any(map(has_foreign_step, self._optimizers))
+        has_own_dtype = any(each.grad_dtype not in (each.dtype, None) for each in weights)  # type: ignore[attr-defined]
+        return "a weight has a grad_dtype of its own" * has_own_dtype
 
 
 def spec_for(optimizer: Any, model: nn.Module, needs_norm: bool) -> UpdateSpec:
     """`optimizer` is whatever `compile` takes."""
     found = OptimizerProfile.of(optimizer, model).divisibility()
     spec = UpdateSpec(needs_norm, found.by_rows)
-    return spec if found.by_weight else spec.holding("the optimizer needs them all at once")
+    return spec if found.by_weight else spec.holding("the optimizer needs them all at once", by_weight=False)
 
 
 def check_optimizers(optimizers: Sequence[Optimizer], parameters: dict[str, nn.Parameter]) -> None:

@@ -1,5 +1,6 @@
 """One update, from the gradients' norm to the last step hook. Generated code knows it as `grads`."""
 
+import contextlib
 import functools
 import math
 import types
@@ -12,12 +13,15 @@ from torch import Tensor
 from snugfit import _torch
 from snugfit._torch.optim import norms_of, scale_all
 from snugfit.distributed.ranks import Ranks
+from snugfit.optim.offloaded import has_offloaded, step_weight_by_weight
 from snugfit.optim.partial import Optimizer, PartialStep, weights_in
 from snugfit.optim.step_hooks import Arguments, run_after_step, run_before_step
 from snugfit.runtime.interruption import Uninterrupted
+from snugfit.runtime.transfers import Transfers
 
 Named = tuple[str, Tensor]  # a weight's name, and this rank's shard of its gradient
 
+_NOTHING = contextlib.nullcontext()
 _EPSILON = 1e-6  # as in `clip_grad_norm_`
 
 
@@ -38,6 +42,7 @@ class Update:
         self._optimizers, self._max_norm, self._scaler = optimizers, max_norm, scaler
         self._ranks, self._changing = ranks, changing
         self.weights: Mapping[str, Tensor] = {}  # by the names that the plan knows them by
+        self.transfers: Transfers | None = None  # of a plan that offloads
         self.norm: Tensor | None = None
         self._squares: Tensor | None = None  # summed so far
         self._dtypes: set[torch.dtype] = set()
@@ -82,8 +87,10 @@ class Update:
         if not self._is_skipped:
             self._rescale([gradient for _, gradient in gradients])
             pairs = [(weight := self.weights[name], _as_gradient_of(weight, local)) for name, local in gradients]
-            for step in self._begun():
-                step.update(pairs)
+            steps = self._begun()
+            with self.transfers.lending(name for name, _ in gradients) if self.transfers else _NOTHING:
+                for step in steps:
+                    step.update(pairs)
 
     def update_rows(self, gradient: Named, start: int) -> None:
         if self._only_measures:
@@ -122,7 +129,10 @@ class Update:
         if not self._is_skipped:
             self._changing.begin()
             for optimizer in self._optimizers:
-                optimizer.step(*closure_for(optimizer))
+                if has_offloaded([optimizer]):
+                    step_weight_by_weight(optimizer)
+                else:
+                    optimizer.step(*closure_for(optimizer))
             self._changing.complete()
 
     def _begun(self) -> list[PartialStep]:
@@ -131,7 +141,8 @@ class Update:
             self._arguments = [run_before_step(each, self.weights.values()) for each in self._optimizers]
             self._changing.begin()
             pairs = zip(self._optimizers, self._arguments, strict=True)
-            self._steps = [PartialStep(optimizer, args[1:], kwargs) for optimizer, (args, kwargs) in pairs]
+            access = self.transfers.access if self.transfers else None
+            self._steps = [PartialStep(optimizer, args[1:], kwargs, access) for optimizer, (args, kwargs) in pairs]
         return self._steps
 
     def _rescale(self, gradients: list[Tensor]) -> None:

@@ -12,7 +12,7 @@ class UpdatingRun(Run):
     def __init__(self, update: Update, *args: Any) -> None:
         super().__init__(*args, grads=update)  # type: ignore[misc]
         self._update = update
-        update.weights = {slot.name: each for slot, each in self._tensors.items() if slot.kind == "parameter"}
+        update.weights, update.transfers = self._parameters(), self._transfers
 
     def backward(self) -> None:
         ((loss, reached),), given = self.interface.reached_by.items(), self._tensors

@@ -1,7 +1,7 @@
 """From decisions to a schedule: the order of ops, the recomputation among them, fused segments, and frees."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from torch import fx
@@ -42,11 +42,19 @@ class Decisions:
 class Scheduler:
     """Makes the schedules of one graph."""
 
-    def __init__(self, graph: fx.Graph, costs: Costs, fusing: bool, variant: str = "", is_large: bool = False) -> None:
+    def __init__(
+        self,
+        graph: fx.Graph,
+        costs: Costs,
+        fusing: bool,
+        variant: str = "",
+        is_large: bool = False,
+        unfused: Container[fx.Node] = (),
+    ) -> None:
         """For a large graph fewer options are tried."""
-        self.is_large = is_large
+        self.graph, self.is_large = graph, is_large
         self.flow, self.costs, self.variant = Dataflow(graph), costs, variant
-        self.fusable = set(filter(is_fusable, self.flow.ops)) if fusing else set()
+        self.fusable = {op for op in self.flow.ops if is_fusable(op) and op not in unfused} if fusing else set()
         self.has_param_comm = any(attrs(op).param_comm for op in self.flow.ops)
         self._fusing, self._layers = fusing, repeated_layers(graph)
         self._liveness = Liveness(self.flow, costs, self.fusable)
@@ -59,7 +67,10 @@ class Scheduler:
         again = self.sinks.second_pass(calls, decisions.gradients)
         calls, again = (self._with_prefetch(each, decisions) for each in (calls, again))
         calls = self.sinks.placed(calls, again, decisions.gradients, decisions.prompt)
-        steps = tuple(self._with_body(step, decisions) for step in self._liveness.steps(calls))
+        steps = tuple(
+            self.in_chunks(step, decisions.chunks[step.ops[0]]) if isinstance(step.target, Loop) else step
+            for step in self._liveness.steps(calls)
+        )
         recomputed = frozenset(op for step in steps if step.backward for op in step.ops if not is_backward(op))
         return Schedule(steps, recomputed)
 
@@ -92,11 +103,9 @@ class Scheduler:
         layer = "" if op.target is Primitive.PAUSE else self._layers[op]
         return Place(backward, blocks[op], layer, region if backward and len(region) > 1 else ())
 
-    def _with_body(self, step: Step, decisions: Decisions) -> Step:
-        """A loop gets its chunk size and the schedule of its body."""
-        if not isinstance(step.target, Loop):
-            return step
-        loop, chunk = step.target, decisions.chunks[step.ops[0]]
+    def in_chunks(self, step: Step, chunk: int) -> Step:
+        """A loop with that size of chunks, and the schedule of its body."""
+        loop = step.target
         if (loop, chunk) not in self._bodies:
             inner = Scheduler(loop.body, self.costs.in_chunk(chunk), self._fusing)
             blocks = dict.fromkeys(inner.flow.ops, 0)

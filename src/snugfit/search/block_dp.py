@@ -12,30 +12,23 @@ and a dynamic program keeps the Pareto front of peak and time.
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
-from torch import fx
 
 from snugfit.cost.resident import Resident
 from snugfit.cost.simulator import Timeline, simulate
-from snugfit.ir.nodes import Primitive, has_effect
+from snugfit.ir.nodes import Primitive
 from snugfit.ir.schedule import Schedule
-from snugfit.ir.sizes import Sizes, evaluate
-from snugfit.ir.step import Loop
-from snugfit.remat.blocks import Blocks
-from snugfit.remat.min_cut import FREE, PRICES, all_inside_blocks, recomputation_choices
+from snugfit.remat.min_cut import FREE, PRICES, all_inside_blocks
 from snugfit.remat.nested import reading_blocks
 from snugfit.remat.nested_dp import Chain, NestedPlan, nested_plans
 from snugfit.schedule.scheduler import Decisions, Scheduler
+from snugfit.search.block_options import far_apart, min_cuts, prefetching, uniform
 from snugfit.search.pareto import Candidate, non_dominated
 
-_SMALLEST_CHUNK = 16
-_CHUNK_OPTIONS, _FEW_CHUNK_OPTIONS = 8, 5
-_MOST_PIECES = 128  # of a weight, each of which costs a call of the optimizer
-_DISTINCT = 0.08  # of forward's time, by which the options of a large graph differ at least
 _REPAIRS = 4
 
 
@@ -50,18 +43,18 @@ class _Trial(NamedTuple):
 
 def no_remat(scheduler: Scheduler, base: Decisions, resident: Resident) -> Iterator[Candidate]:
     """The candidates that recompute only what the user marked, or what costs no time."""
-    options = _options(scheduler, base, _min_cuts(scheduler, base.blocks, FREE))[:-1]
+    options = uniform(scheduler, base, min_cuts(scheduler, base.blocks, FREE))[:-1]
     for option, depth in itertools.product(options, (math.inf, 1) if scheduler.has_param_comm else (0,)):
-        yield from _candidates(_trial(scheduler, _prefetching(option, depth), resident))
+        yield from _candidates(_trial(scheduler, prefetching(option, depth), resident))
 
 
 def mixed(scheduler: Scheduler, base: Decisions, resident: Resident) -> Iterator[Candidate]:
     """The block DP's candidates, in which each block has an option of its own."""
-    cuts = _min_cuts(scheduler, base.blocks, PRICES)
-    plain = _options(scheduler, base, _far_apart(cuts, scheduler) if scheduler.is_large else cuts)
+    cuts = min_cuts(scheduler, base.blocks, PRICES)
+    plain = uniform(scheduler, base, far_apart(cuts, scheduler) if scheduler.is_large else cuts)
     # Prefetching needs memory for its buffers, so some options do without.
     by_depth = {1: plain[:-1], 0: plain[::-2]} if scheduler.has_param_comm else {0: plain}
-    options = [_prefetching(option, depth) for depth, some in by_depth.items() for option in some]
+    options = [prefetching(option, depth) for depth, some in by_depth.items() for option in some]
     trials = [_trial(scheduler, option, resident) for option in options]
     saved = np.array([_saved_by_block(trial) for trial in trials])
     saved_earlier = saved.cumsum(1) - saved
@@ -75,7 +68,7 @@ def mixed(scheduler: Scheduler, base: Decisions, resident: Resident) -> Iterator
 def nested(scheduler: Scheduler, base: Decisions, resident: Resident) -> Iterator[Candidate]:
     """The candidates of nested remat, which also drop what crosses from block to block."""
     flow, costs, blocks = scheduler.flow, scheduler.costs, base.blocks
-    options = [_prefetching(option, 0) for option in _options(scheduler, base, [all_inside_blocks(flow, blocks)])]
+    options = [prefetching(option, 0) for option in uniform(scheduler, base, [all_inside_blocks(flow, blocks)])]
     trials = [_trial(scheduler, option, resident) for option in options]
     reading = reading_blocks(flow, blocks)
     count = max(blocks.values()) + 1
@@ -123,57 +116,6 @@ def _candidates(trial: _Trial) -> list[Candidate]:
     peak, resident = timeline.peak, timeline.resident
     seconds = sum(timeline.seconds) + resident.optimizer.seconds
     return [Candidate(seconds, peak(each), each, scheduler, resident, lambda: decisions) for each in (False, True)]
-
-
-def _min_cuts(scheduler: Scheduler, blocks: Blocks, prices: Sequence[float]) -> list[frozenset[fx.Node]]:
-    return recomputation_choices(scheduler.flow, blocks, scheduler.costs, scheduler.fusable, prices)
-
-
-def _far_apart(cuts: list[frozenset[fx.Node]], scheduler: Scheduler) -> list[frozenset[fx.Node]]:
-    """The first, and of each run that recomputes about as much, the one that saves least.
-
-    Which prices tell a layer's matmuls apart depends on its width and on the device, so all are tried.
-    """
-
-    def seconds(ops: Iterable[fx.Node]) -> float:
-        return sum(scheduler.costs.op_seconds(op) for op in ops if op not in scheduler.fusable)
-
-    step, kept, start = _DISTINCT * seconds(scheduler.flow.forward), cuts[:1], -math.inf
-    for cut in cuts[1:]:
-        if seconds(cut) - start > step:
-            kept.append(cut)
-            start = seconds(cut)
-        kept[-1] = cut
-    return kept
-
-
-def _options(scheduler: Scheduler, base: Decisions, sets: list[frozenset[fx.Node]]) -> list[Decisions]:
-    """From the fastest to the smallest: each recomputes the next set of ops, and has smaller chunks."""
-    # Inside a fused kernel it costs next to nothing to repeat a pointwise op. Elsewhere it is a last resort.
-    remat = [(ops, bool(scheduler.fusable)) for ops in sets] + [(sets[-1], not scheduler.fusable)]
-    count = _FEW_CHUNK_OPTIONS if scheduler.is_large else _CHUNK_OPTIONS
-    sizes = {op: _chunk_sizes(op, scheduler.costs.sizes, count) for op in base.blocks if isinstance(op.target, Loop)}
-    options, count = [], max([len(remat), *map(len, sizes.values())])
-    everywhere, nowhere = frozenset(base.blocks.values()), frozenset[int]()
-    for index in range(count):
-        ops, repeats = remat[min(index, len(remat) - 1)]
-        chunks = {op: each[min(index, len(each) - 1)] for op, each in sizes.items()}
-        repeating, prompt = (everywhere if is_so else nowhere for is_so in (repeats, index >= count // 2))
-        options.append(replace(base, recomputed=ops, chunks=chunks, repeating=repeating, prompt=prompt))
-    return options
-
-
-def _chunk_sizes(op: fx.Node, sizes: Sizes, count: int) -> list[int]:
-    extent = evaluate(cast(Loop, op.target).extent, sizes)
-    smallest = _SMALLEST_CHUNK if extent > 4 * _SMALLEST_CHUNK else 1
-    if has_effect(op):  # it runs over the rows of a weight
-        smallest = max(smallest, math.ceil(extent / _MOST_PIECES))
-    ratio = max((extent / smallest) ** (1 / (count - 1)), 2)
-    return list(dict.fromkeys(max(math.ceil(extent / ratio**step - 1e-6), smallest) for step in range(count)))
-
-
-def _prefetching(option: Decisions, depth: float) -> Decisions:
-    return replace(option, prefetch_depth=dict.fromkeys(option.blocks.values(), depth))
 
 
 def _merged(options: Sequence[Decisions], picks: Sequence[int]) -> Decisions:

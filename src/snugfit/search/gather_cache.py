@@ -29,7 +29,12 @@ def cache_gathers(choices: Choices, budget: int, worst_of_ranks: Callable[[int],
         gather_key(v) for step in steps if step.target in (Primitive.PAUSE, Primitive.GRAD_READY) for v in step.reads
     }
     keys = [key for key in sizes if key not in lost]
-    if not keys or not any(step.backward for step in steps) or any(update_in(step.ops[0]) for step in steps):
+    if (
+        not keys
+        or choices.footprint
+        or not any(step.backward for step in steps)
+        or any(update_in(step.ops[0]) for step in steps)
+    ):
         return CachedGathers(frozenset(), 0, peak)
     # In a step of two micro-batches, only the second is spared its gathers.
     if _gathering_seconds(choices.accumulating) < TIE * (choices.fresh.seconds + choices.accumulating.seconds):

@@ -2,13 +2,15 @@
 
 import functools
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from snugfit.cost.kernels import Costs
 from snugfit.cost.simulator import Timeline, Workspace, simulate
-from snugfit.ir.nodes import Primitive, first, storage
+from snugfit.ir.nodes import Primitive, first, is_weight, storage
+from snugfit.ir.offload import Footprint, Traffic
 from snugfit.ir.schedule import LiveRange, Schedule, Step
 from snugfit.search.pareto import Candidate, ParetoFront
 
@@ -36,6 +38,18 @@ class Choice:
         gradients = {storage(first(op)) for op in updates}
         return [each for each in self.schedule.live_ranges() if each.value in gradients] if gradients else []
 
+    @functools.cached_property
+    def loaded(self) -> list[tuple[int, int]]:
+        """At each step, the bytes of offloaded weights and of their state that are on the device."""
+        found, weights, state = [], 0, 0
+        for step in self.schedule.steps:
+            traffic = step.traffic or Traffic()
+            change = traffic.holds if step.transfer and step.transfer.kind == "state" else 0
+            weights += sum(map(self.costs.bytes, filter(is_weight, step.writes)))
+            found.append((weights + traffic.borrows, state + max(change, 0)))
+            weights, state = weights - sum(map(self.costs.bytes, filter(is_weight, step.frees))), state + change
+        return found
+
 
 class Choices(NamedTuple):
     fresh: Choice  # for a call that finds no gradients, and may use their room
@@ -44,6 +58,13 @@ class Choices(NamedTuple):
     @property
     def largest(self) -> Choice:
         return max(self, key=lambda choice: choice.peak)
+
+    @property
+    def footprint(self) -> Footprint:
+        """With room for what either kind of call spills."""
+        fresh, own = (choice.candidate.footprint for choice in self)
+        at_home, spilled = Counter(fresh.at_home) | Counter(own.at_home), Counter(fresh.spilled) | Counter(own.spilled)
+        return replace(own, at_home=dict(at_home), spilled=dict(spilled))
 
     def schedules(self) -> dict[str, Schedule]:
         """By the names of their generated functions. One serves both kinds of call if no other is faster."""
@@ -67,7 +88,9 @@ class PeakVerifier:
         accumulating = self._fastest_within(budget, limit, front, accumulating=True)
         if accumulating is None:
             return Choices(*[self._weigh(front.smallest(), budget, to_the_end=True)] * 2)
-        fresh = self._fastest_within(budget, limit, front, accumulating=False)
+        # Both kinds of call must find the weights in one place.
+        fresh = None if accumulating.candidate.footprint.homes else self._fastest_within(budget, limit, front, False)
+        fresh = None if fresh and fresh.candidate.footprint.homes else fresh
         return Choices(
             fresh if fresh and fresh.seconds < accumulating.seconds * (1 - 1e-9) else accumulating, accumulating
         )

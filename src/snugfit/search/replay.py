@@ -5,19 +5,26 @@ Ops are known by their places in a graph, so each set of decisions has the diges
 
 import itertools
 import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeAlias
 
 from snugfit.cost.cluster import ClusterRecord
 from snugfit.cost.resident import Resident
 from snugfit.ir.nodes import family
 from snugfit.ir.step import StepGraph
 from snugfit.job import Job
+from snugfit.offload.terms import Terms
 from snugfit.report.record import Record, ScheduleRecord, weights_of
 from snugfit.schedule.gradients import GradientPolicy
 from snugfit.schedule.scheduler import Decisions, Scheduler
+from snugfit.search import offloading
 from snugfit.search.pareto import Candidate, ParetoFront, Tier
 from snugfit.search.selection import Selection
 from snugfit.search.variants import Schedulers
 from snugfit.storage.files import digest
+
+TermsFor: TypeAlias = Callable[[bool], Terms | None]  # given whether weights may be offloaded
 
 _UNLIMITED = -1
 
@@ -43,9 +50,9 @@ def record(job: Job, step: StepGraph, selected: Selection) -> Record:
     )
 
 
-def front(saved: Record, schedulers: Schedulers, resident: Resident) -> ParetoFront:
+def front(saved: Record, schedulers: Schedulers, resident: Resident, terms: TermsFor) -> ParetoFront:
     """It has only the saved schedules, whose peaks are left for the simulator to find."""
-    return ParetoFront([Tier(0, lambda: [_candidate(each, schedulers, resident) for each in saved.schedules])])
+    return ParetoFront([Tier(0, lambda: [_candidate(each, schedulers, resident, terms) for each in saved.schedules])])
 
 
 def step_digest(job: Job, step: StepGraph) -> str:
@@ -71,10 +78,12 @@ def _schedule_record(candidate: Candidate) -> ScheduleRecord:
         drops_skips=made.drops_skips,
         gradients=(*made.gradients,),
         prompt=sorted(made.prompt),
+        level=candidate.level if candidate.footprint else 0,
+        offloads_weights=bool(candidate.footprint.homes.weights),
     )
 
 
-def _candidate(saved: ScheduleRecord, schedulers: Schedulers, resident: Resident) -> Candidate:
+def _candidate(saved: ScheduleRecord, schedulers: Schedulers, resident: Resident, terms_for: TermsFor) -> Candidate:
     scheduler = schedulers(saved.variant)
     if scheduler is None or _graph_digest(scheduler) != saved.graph:
         raise Outdated
@@ -90,7 +99,12 @@ def _candidate(saved: ScheduleRecord, schedulers: Schedulers, resident: Resident
         GradientPolicy(*saved.gradients),
         frozenset(saved.prompt),
     )
-    return Candidate(saved.seconds, 0, saved.accumulating, scheduler, resident, lambda: decisions)
+    if not saved.level:
+        return Candidate(saved.seconds, 0, saved.accumulating, scheduler, resident, lambda: decisions)
+    if (terms := terms_for(saved.offloads_weights)) is None:
+        raise Outdated
+    planner = offloading.planner(scheduler, decisions, resident, terms)
+    return replace(offloading.member(scheduler, planner, saved.level), seconds=saved.seconds, peak=0)
 
 
 def _graph_digest(scheduler: Scheduler) -> str:

@@ -30,7 +30,8 @@ _log = logging.getLogger(__name__)
 class ShardingCandidate(NamedTuple):
     partition: Callable[[], Sharded]  # makes a new graph
     estimate: float = 0.0  # the solver's seconds, which say only how much slower it is than another
-    weight_bytes: int = 0
+    weight_bytes: int = 0  # that are sure to be on the device
+    offloads: bool = False  # whether plans that offload are sought for it
 
 
 class Stages(NamedTuple):
@@ -38,7 +39,7 @@ class Stages(NamedTuple):
 
     rewrite: Callable[[StepGraph], None]
     resident: Callable[[Sharded], Resident]  # a collective, as are the verifier's calls
-    schedule: Callable[[Sharded, Resident], ParetoFront]
+    schedule: Callable[[Sharded, Resident, bool], ParetoFront]  # with the candidate's `offloads`
 
 
 class Selection(NamedTuple):
@@ -54,13 +55,21 @@ class Selection(NamedTuple):
         return self.choices.accumulating.needs
 
 
-def select(budget: int, candidates: Sequence[ShardingCandidate], stages: Stages, verifier: PeakVerifier) -> Selection:
-    """The fastest plan that fits, or else the smallest. The candidates come with the solver's fastest first."""
-    search = _Search(candidates, stages, verifier, budget)
-    limit = search.limit_worth_using()
-    _log.info("%d shardings. Of the %d bytes for tensors, %d are worth using", len(candidates), budget, limit)
-    _, winner = _lowest((at, search.times(at, limit)) for at in search.hopeful(limit))
-    if winner is None:
+def select(
+    budget: int, rounds: Sequence[tuple[Sequence[ShardingCandidate], Stages]], verifier: PeakVerifier
+) -> Selection:
+    """The fastest plan of the first round that has one which fits, or else the smallest of the last.
+
+    A round's candidates come with the solver's fastest first.
+    """
+    for candidates, stages in rounds:
+        search = _Search(candidates, stages, verifier, budget)
+        limit = search.limit_worth_using()
+        _log.info("%d shardings. Of the %d bytes for tensors, %d are worth using", len(candidates), budget, limit)
+        _, winner = _lowest((at, search.times(at, limit)) for at in search.hopeful(limit))
+        if winner is not None:
+            break
+    else:
         _log.info("no plan fits, so the smallest is sought")
         _, winner = _lowest((at, search.sizes(at)) for at in range(len(candidates)))
     assert winner is not None
@@ -121,7 +130,9 @@ class _Search:
         for at in hopeful if allowed[True] < math.inf else ():
             may_tie = limit > _SMALL_PLAN and self._floor(at) <= min(allowed.values())
             if may_tie and all(least < limit for least in self._size_bounds(at)):
-                peaks = (self._front(at).least_peak(seconds, kind, _SMALL_PLAN) for kind, seconds in allowed.items())
+                peaks = (
+                    self._front(at).least_peak(seconds, kind, _SMALL_PLAN, limit) for kind, seconds in allowed.items()
+                )
                 limit = min(limit, max(_SMALL_PLAN, *peaks))
         return int(limit)
 
@@ -136,7 +147,7 @@ class _Search:
     def _size_bounds(self, at: int) -> Iterator[int]:
         yield self._candidates[at].weight_bytes
         _, resident = self._graph(at)
-        yield total_bytes(resident)
+        yield int(self._front(at).least_bytes) if self._candidates[at].offloads else total_bytes(resident)
 
     def _floor(self, at: int) -> float:
         """A sharding is taken to lose at least half of what the solver says, whether or not it is worked out."""
@@ -152,7 +163,7 @@ class _Search:
 
     def _front(self, at: int) -> ParetoFront:
         if at not in self.fronts:
-            self.fronts[at] = self._stages.schedule(*self._graph(at))
+            self.fronts[at] = self._stages.schedule(*self._graph(at), self._candidates[at].offloads)
         return self.fronts[at]
 
 

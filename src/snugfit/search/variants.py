@@ -1,6 +1,7 @@
 """The ways to chunk one rank's graph, and the order in which a falling budget needs them."""
 
 import functools
+import math
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TypeAlias
 
@@ -10,20 +11,26 @@ from snugfit.chunking.stages import with_chunked_stages
 from snugfit.chunking.weights import with_chunked_weights
 from snugfit.cost.kernels import Costs
 from snugfit.cost.resident import Resident
+from snugfit.cost.simulator import total_bytes
 from snugfit.ir import passes
 from snugfit.ir.nodes import is_backward
 from snugfit.ir.step import StepGraph
+from snugfit.offload.movables import is_weight_cast
+from snugfit.offload.terms import Terms
 from snugfit.remat.blocks import partitions
 from snugfit.schedule.gradients import GradientPolicy
 from snugfit.schedule.scheduler import Decisions, Scheduler
-from snugfit.search import block_dp
-from snugfit.search.pareto import Candidate, Tier
+from snugfit.search import block_dp, offloading
+from snugfit.search.pareto import Candidate, Family, Tier
 
 # How much of a block's bytes are live at once is known only after scheduling, so several guesses are tried.
 _USUAL, _TYPICAL, _FINE = (0.4, 1.0, 2.5), (1.0,), (10.0,)
 # Plans that compute most of forward again are taken to lose this share of its time, at least.
 _RECOMPUTING = 0.5
 _KEPT_GRADIENTS = (0.9, 0.75, 0.6, 0.45, 0.3, 0.15, 0.0)  # the shares that are tried beside a second pass
+_CASTS_APART = ", casts apart"  # ends the name of a variant whose weights' casts are not fused, so that they can travel
+_TRANSFERS = 0.15  # of the time of recomputing, which offloading is taken to lose at least
+_LEAN = ("weights", "head", "plain")
 
 Schedulers: TypeAlias = Callable[[str], Scheduler | None]  # by a variant's name, if the graph has that variant
 Plans: TypeAlias = Callable[[Scheduler, Decisions, Resident], Iterator[Candidate]]
@@ -65,8 +72,11 @@ def schedulers(
 
     @functools.cache
     def scheduler(name: str) -> Scheduler | None:
-        found = graph(name)
-        return Scheduler(found.graph, costs, fusing, name, is_large) if found else None
+        found = graph(name.removesuffix(_CASTS_APART))
+        casts = set(filter(is_weight_cast, found.graph.nodes)) if found and name.endswith(_CASTS_APART) else set()
+        if name.endswith(_CASTS_APART) and not (fusing and casts):
+            return scheduler(name.removesuffix(_CASTS_APART))
+        return Scheduler(found.graph, costs, fusing, name, is_large, unfused=casts) if found else None
 
     return scheduler
 
@@ -75,7 +85,8 @@ def _label(policy: GradientPolicy, usual: GradientPolicy) -> str:
     return "" if policy == usual else ", factors" if policy.as_factors else f", keeping {policy.kept:.0%}"
 
 
-def tiers(scheduler: Schedulers, resident: Resident) -> list[Tier]:
+def tiers(scheduler: Schedulers, resident: Resident, terms: Terms | None = None) -> list[Tier]:
+    """Without `terms`, nothing is offloaded."""
     plain = scheduler("plain")
     assert plain
     usual = GradientPolicy(kept=float(plain.sinks.needs_norm))
@@ -84,12 +95,12 @@ def tiers(scheduler: Schedulers, resident: Resident) -> list[Tier]:
         least_delay: float, names: Sequence[str], plans: Plans, shares: Sequence[float], policy: GradientPolicy = usual
     ) -> Tier:
         def find() -> Iterator[Candidate]:
-            if found := next(filter(None, map(scheduler, names)), None):
-                for blocks in partitions(found.flow, found.costs, shares):
-                    yield from plans(found, Decisions(blocks, frozenset(), {}, gradients=policy), resident)
+            for found, base in _bases(scheduler, names, shares, policy):
+                yield from plans(found, base, resident)
 
+        name, least_bytes = f"{plans.__name__} {names[0]}{_label(policy, usual)}", total_bytes(resident, gradients=0)
         return Tier(
-            least_delay, find, f"{plans.__name__} {names[0]}{_label(policy, usual)}", policy.kept in (0, usual.kept)
+            least_delay, find, name, policy.kept in (0, usual.kept), math.inf if terms and terms.fixed else least_bytes
         )
 
     again = _RECOMPUTING * sum(
@@ -109,11 +120,47 @@ def tiers(scheduler: Schedulers, resident: Resident) -> list[Tier]:
         tier(1.5 * again, ["head", "plain"], block_dp.nested, _FINE),
         tier(1.5 * again, ["weights+stages", "weights"], block_dp.nested, _FINE),
     ]
-    lean, leanest = ["weights", "head", "plain"], ["weights+stages", "weights", "stages", "head", "plain"]
+    lean, leanest = _LEAN, ["weights+stages", "weights", "stages", "head", "plain"]
     if plain.sinks.remade_by:
         found += [tier(again / 2, lean, block_dp.mixed, _TYPICAL, GradientPolicy(kept=1.0, as_factors=True))]
     if plain.sinks.needs_norm:
         policies = map(GradientPolicy, _KEPT_GRADIENTS)
         found += [tier(2 * again * (1 - each.kept), lean, block_dp.mixed, _TYPICAL, each) for each in policies]
         found += [tier(4 * again, leanest, block_dp.nested, _FINE, GradientPolicy(kept=0.0))]
+    found += _offloading_tiers(scheduler, resident, terms, usual, again) if terms else []
     return sorted(found, key=lambda each: each.least_delay)
+
+
+def _offloading_tiers(
+    scheduler: Schedulers, resident: Resident, terms: Terms, usual: GradientPolicy, again: float
+) -> list[Tier]:
+    least_bytes = offloading.least_bytes(resident, terms)
+
+    def tier(delay: float, names: Sequence[str], is_lean: bool, policy: GradientPolicy = usual) -> Tier:
+        plans, shares = (offloading.leanest, _FINE) if is_lean else (offloading.families, _TYPICAL)
+
+        def find() -> Iterator[Family]:
+            for found, base in _bases(scheduler, [name + _CASTS_APART for name in names], shares, policy):
+                yield from plans(found, base, resident, terms)
+
+        name = f"offloading {plans.__name__} {names[0]}{_label(policy, usual)}"
+        return Tier(_TRANSFERS * again + delay, find, name, is_lean, least_bytes, offloads=True)
+
+    found = [
+        tier(0, ["head", "plain"], is_lean=False),
+        tier(again / 16, ["weights"], is_lean=False),
+        tier(1.5 * again, _LEAN, is_lean=True),
+        tier(1.5 * again, ["weights+stages", "stages"], is_lean=True),
+    ]
+    if usual.kept:  # for spaces that are too small or too slow for the gradients
+        found += [tier(4 * again, _LEAN, is_lean=True, policy=GradientPolicy(kept=0.0))]
+    return found
+
+
+def _bases(
+    scheduler: Schedulers, names: Sequence[str], shares: Sequence[float], policy: GradientPolicy
+) -> Iterator[tuple[Scheduler, Decisions]]:
+    """Of the first of those variants that the graph has."""
+    if found := next(filter(None, map(scheduler, names)), None):
+        for blocks in partitions(found.flow, found.costs, shares):
+            yield found, Decisions(blocks, frozenset(), {}, gradients=policy)

@@ -115,6 +115,16 @@ class OptimizerProfile:
             for name, shard in shards.items()
         }
 
+    def own_state(self, shards: Mapping[str, Spec]) -> dict[str, tuple[int, ...]]:
+        """For each weight, the bytes of each tensor of its state that can be offloaded."""
+        trace, fractions = self.whole, self._fractions(shards)
+        if trace.has_subclasses and any(fraction < 1 for fraction in fractions.values()):
+            trace, fractions = self._trace(shards), {}
+        return {
+            name: tuple(math.ceil(nbytes * fractions.get(owner or "", 1)) for nbytes, owner in blocks)
+            for name, blocks in trace.own_state.items()
+        }
+
     def _fractions(self, shards: Mapping[str, Spec]) -> dict[str, float]:
         return {name: shard.nbytes({}) / max(self.wholes[name].nbytes({}), 1) for name, shard in shards.items()}
 
@@ -175,7 +185,11 @@ def _scaled_up(trial: Trial) -> Trace:
     most = max(ratios.values())
     changes = [Block(int(nbytes * ratios.get(owner, most)), owner) for nbytes, owner in trace.changes]
     traffic = type(trace.traffic)({owner: int(n * ratios.get(owner, most)) for owner, n in trace.traffic.items()})
-    return replace(trace, changes=changes, traffic=traffic, has_subclasses=False)
+    own_state = {
+        name: [Block(int(nbytes * ratios.get(owner, most)), owner) for nbytes, owner in blocks]
+        for name, blocks in trace.own_state.items()
+    }
+    return replace(trace, changes=changes, own_state=own_state, traffic=traffic, has_subclasses=False)
 
 
 def _live_bytes(trace: Trace, fractions: Mapping[Any, float], device: Device) -> list[int]:

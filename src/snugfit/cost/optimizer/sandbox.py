@@ -24,6 +24,8 @@ from snugfit.cost import meter
 from snugfit.ir.spec import Spec
 from snugfit.ops.shard_kinds import Kind, kind_of
 from snugfit.ops.traits import MATMULS
+from snugfit.optim.offloaded import is_weights_own
+from snugfit.spaces.home import is_offloaded
 
 _SMALL = 1 << 16  # bytes
 _PLAIN = (Tensor, nn.Parameter, _torch.FakeTensor)
@@ -42,6 +44,7 @@ class Trace:
     changes: list[Block] = field(default_factory=list)  # each allocation, and with a negative size each release
     passes: list[int] = field(default_factory=list)  # how many changes came before each forward and backward
     updates: list[tuple[str, int, int]] = field(default_factory=list)  # of single weights, by their runs of changes
+    own_state: dict[str, list[Block]] = field(default_factory=dict)  # by weight, what of its state can be offloaded
     calls: int = 0  # in the last step
     traffic: Counter[str | None] = field(default_factory=Counter)  # the bytes that it moved, by their owner
     reads: list[Any] = field(default_factory=list)  # each number that Python took from a tensor
@@ -91,6 +94,12 @@ class Sandbox:
     def owner(self, tensor: Tensor) -> str | None:
         return self._blocks[_torch.storage_id(tensor)].owner
 
+    def note_own_state(self, name: str, weight: Tensor, tensors: list[Tensor]) -> None:
+        with optim.unobserved():
+            own = [each for each in tensors if is_weights_own(each, weight.shape) and each.device == weight.device]
+            blocks = ((each, self._blocks.get(_torch.storage_id(each))) for each in own)
+            self.trace.own_state[name] = [block for each, block in blocks if block and block.nbytes == each.nbytes]
+
     def name_of(self, weight: Tensor) -> str | None:
         """For one of the model's weights, or its stand-in."""
         return self._names.get(id(self.stand_in(weight)))
@@ -137,7 +146,7 @@ class Sandbox:
             return nn.Parameter(self.new(self._shrink(spec) if self._shrink else spec, None))
         if weight is not None and weight.ndim:
             return self.new(spec.dense(weight.shape), self.owner(weight))
-        if tensor.nbytes <= _SMALL and type(tensor) is Tensor:
+        if tensor.nbytes <= _SMALL and (type(tensor) is Tensor or is_offloaded(tensor)):
             return self._adopt(tensor.clone(), None)
         if self._shrink:
             raise ValueError(f"a tensor of shape {spec.shape} has no small stand-in")

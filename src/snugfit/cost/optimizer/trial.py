@@ -21,7 +21,9 @@ from snugfit.cost.optimizer.sandbox import Sandbox, Trace
 from snugfit.errors import PlanError
 from snugfit.generators import borrowed_generator
 from snugfit.ir.spec import Spec
+from snugfit.optim.offloaded import state_tensors
 from snugfit.optim.partial import Optimizer, PartialStep, is_from_torch, weights_in
+from snugfit.spaces.home import is_offloaded
 
 T = TypeVar("T")
 
@@ -66,7 +68,7 @@ class Trial:
 
     def run(self, sandbox: Sandbox, work: Callable[[Sandbox, list[Optimizer]], T]) -> T:
         """The work is given copies of the optimizers, whose weights have gradients."""
-        lazies = {type(each) for each in self.parameters.values() if lazy.is_lazy(each)}
+        absent = {type(each) for each in self.parameters.values() if lazy.is_lazy(each) or is_offloaded(each)}
         with (
             undone(self.given, *self.parameters.values()),  # even a copy may lead to the user's own objects
             warnings.catch_warnings(),
@@ -74,7 +76,7 @@ class Trial:
             torch.enable_grad(),
             _torch.autocast_off(),
             torch.compiler.set_stance("force_eager"),
-            optim.stand_ins_accepted(lazies, self.as_on_gpu),
+            optim.stand_ins_accepted(absent, self.as_on_gpu),
         ):
             warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)`")  # a copy has no scheduler's wrapper
             for name, parameter in self.parameters.items():
@@ -93,6 +95,10 @@ class Trial:
         weights = list({id(each): each for each in [*trained, *map(sandbox.stand_in, weights_in(optimizers))]}.values())
         least_growth = _GROWTH * sum(weight.nbytes for weight in trained)
         _step_until_steady(sandbox, optimizers, weights, bowl, least_growth, self.is_in_parts)
+        for name in self.trained:
+            weight = self.parameters[name]
+            keys = weight, sandbox.stand_in(weight)  # a copy of an optimizer has the stand-in of a sharded weight
+            sandbox.note_own_state(name, keys[1], [each for key in keys for each in state_tensors(optimizers, key)])
         return replace(sandbox.trace, changes=list(sandbox.trace.changes))
 
     def _optimizers(self, sandbox: Sandbox) -> list[Optimizer]:

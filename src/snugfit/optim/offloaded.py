@@ -1,0 +1,187 @@
+"""Lets an optimizer step weights and state that are offloaded. It sees only plain tensors, and never knows."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from snugfit._torch import local_shard, sharded_like
+from snugfit._torch.optim import inner_tensors, step_hooks
+from snugfit.ir.offload import Space
+from snugfit.lazy.history import Layout
+from snugfit.optim.partial import InPlace, Optimizer, PartialStep, weights_in
+from snugfit.spaces import moving, pieces
+from snugfit.spaces.extent import Pending
+from snugfit.spaces.home import Home, home_of, is_offloaded, load, over, rows_of, store
+from snugfit.spaces.tensor import OffloadedTensor
+
+_SMALL = 1024  # bytes
+
+
+class StateHome(NamedTuple):
+    spaces: moving.Spaces
+    space: Space
+    is_elementwise: bool  # whether the weight can be stepped a few rows at a time
+
+    def new(self, nbytes: int) -> Home:
+        return self.spaces.new_home(self.space, nbytes)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        layout = Layout.contiguous(dtype, shape)
+        return over(self.new(layout.nbytes), layout, self.spaces.device, OffloadedTensor)
+
+
+STATE_HOMES: Any = WeakIdKeyDictionary()  # for each weight whose state is offloaded, or is to be once it exists
+
+
+def state_tensors(optimizers: Iterable[Optimizer], weight: Tensor) -> list[Tensor]:
+    """This rank's plain or offloaded tensors. Those of a quantised one are its parts."""
+    values = [value for each in optimizers for value in each.state.get(weight, {}).values()]
+    tensors = [local_shard(value) for value in values if isinstance(value, Tensor)]
+    return list({id(part): part for each in tensors for part in inner_tensors(each) or [each]}.values())
+
+
+def is_weights_own(tensor: Tensor, shape: Sequence[int]) -> bool:
+    """Of a tensor in the state of a weight of that shape. A small one may be a counter, or a table that all share."""
+    return tensor.numel() > 1 and (tensor.shape == shape or tensor.nbytes > _SMALL)
+
+
+def send_state(optimizers: Iterable[Optimizer], weight: Tensor) -> list[Pending]:
+    """What is still on the device, and should not be."""
+    if (home := STATE_HOMES.get(weight)) is None:
+        return []
+    tensors, shape = state_tensors(optimizers, weight), local_shard(weight).shape
+    for elsewhere in (each for each in tensors if is_offloaded(each) and not moving.is_in(home.space, each)):
+        moving.send(elsewhere, home.new(elsewhere.nbytes))
+    plain = [each for each in tensors if is_weights_own(each, shape) and moving.can_move(each, home.spaces.device)]
+    return [moving.start_sending(each, home.new(each.nbytes)) for each in plain]
+
+
+def wait_for(pendings: Iterable[Pending]) -> None:
+    for pending in pendings:
+        pending.wait()
+
+
+class FromHomes(InPlace):
+    """It loads what a step needs and stores it afterwards, unless a plan has `lent` it and will see to that."""
+
+    def __init__(self, casts: Mapping[Home, Sequence[torch.dtype]] | None = None) -> None:
+        self.lent: dict[Home, Tensor] = {}
+        self.planned: set[int] = set()  # the ids of the weights whose new state a plan will send home
+        self._casts = casts or {}
+        self._ahead: dict[Home, Pending] = {}
+        self._behind = defaultdict[Home, list[Pending]](list)
+
+    @contextlib.contextmanager
+    def whole(self, optimizer: Optimizer, weights: Sequence[Tensor]) -> Iterator[None]:
+        tensors = (each for weight in weights for each in (local_shard(weight), *state_tensors([optimizer], weight)))
+        offloaded = list({id(each): each for each in tensors if is_offloaded(each)}.values())
+        own = {id(each): load(each) for each in offloaded if home_of(each) not in self.lent}
+        with contextlib.ExitStack() as stack:
+            for tensor in offloaded:
+                values = own[id(tensor)].wait() if id(tensor) in own else self.lent[home_of(tensor)]
+                stack.enter_context(moving.present(tensor, values))
+            yield
+        wait_for([store(each, own[id(each)].tensor) for each in offloaded if id(each) in own])
+        wait_for(
+            [each for weight in weights if id(weight) not in self.planned for each in send_state([optimizer], weight)]
+        )
+
+    def take(self, tensor: Tensor, rows: slice) -> Tensor:
+        """The next rows are loaded meanwhile. They are never more than these."""
+        if not is_offloaded(local := local_shard(tensor)):
+            return super().take(tensor, rows)
+        count, home = rows.stop - rows.start, home_of(local)
+        piece = (self._ahead.pop(home, None) or load(rows_of(local, rows))).wait()
+        if rows.stop < len(local):
+            self._ahead[home] = load(rows_of(local, slice(rows.stop, rows.stop + count)))
+        return piece[:count]
+
+    def put(self, tensor: Tensor, rows: slice, piece: Tensor) -> None:
+        if not is_offloaded(local := local_shard(tensor)):
+            return super().put(tensor, rows, piece)
+        home, values = home_of(local), piece.detach().to(local.dtype).contiguous()
+        wait_for(self._behind.pop(home, ()))
+        self._behind[home] = moving.store_with_casts(local, values, self._casts.get(home, ()), rows)
+        return wait_for(self._behind.pop(home) if rows.stop == len(local) else ())
+
+    def under_way(self) -> list[Pending]:
+        return [*self._ahead.values(), *(each for some in self._behind.values() for each in some)]
+
+    def new_state(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        if (home := STATE_HOMES.get(weight)) is None:
+            return super().new_state(weight, dtype)
+        return sharded_like(weight, home.empty(local_shard(weight).shape, dtype))
+
+
+def has_offloaded(optimizers: Iterable[Optimizer]) -> bool:
+    trained = (each for each in weights_in(optimizers) if each.requires_grad)
+    return any(is_offloaded(local_shard(each)) or each in STATE_HOMES for each in trained)
+
+
+def step_weight_by_weight(optimizer: Optimizer) -> None:
+    """As `optimizer.step()`, with its hooks, on the gradients in `.grad`."""
+    before, after = step_hooks(optimizer)
+    args, kwargs = (optimizer,), dict[str, Any]()
+    for hook in before:
+        args, kwargs = hook(optimizer, args, kwargs) or (args, kwargs)
+    step = PartialStep(optimizer, args[1:], kwargs, FromHomes())
+    gradients = [(weight, weight.grad) for weight in weights_in([optimizer]) if weight.grad is not None]
+    with torch.no_grad():
+        for weight, gradient in gradients:
+            weight.grad = None
+            step.update([(weight, gradient)])
+        step.finish()
+    for weight, gradient in gradients:
+        weight.grad = gradient
+    for hook in after:
+        hook(optimizer, args, kwargs)
+
+
+@torch.no_grad()
+def create_state(optimizer: Optimizer) -> None:
+    """For a checkpoint to be loaded into, by a step at a rate of 0. Torch would make all gradients at once for that."""
+    if optimizer.state:
+        return
+    rates = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+    try:
+        for group, rate in rates:
+            group["lr"] = rate * 0
+        step = PartialStep(optimizer, access=FromHomes())
+        trained = [each for each in weights_in([optimizer]) if each.requires_grad]
+        for weight in sorted(trained, key=Tensor.numel, reverse=True):  # while the others' state leaves room
+            _step_on_zeros(step, weight)
+    finally:
+        for group, rate in rates:
+            group["lr"] = rate
+
+
+def _step_on_zeros(step: PartialStep, weight: Tensor) -> None:
+    local, home = local_shard(weight), STATE_HOMES.get(weight)
+    if not (home and home.is_elementwise and pieces.is_worth_splitting(local)):
+        return step.update([(weight, torch.zeros_like(weight))])
+    for rows in pieces.row_ranges(local):
+        step.update_rows(weight, local.new_zeros(rows.stop - rows.start, *local.shape[1:]), rows.start)
+    return None
+
+
+def load_state_to_homes(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """A hook before `load_state_dict`, which would otherwise put all the state on the device."""
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    weights = dict(zip(keys, weights_in([optimizer]), strict=False))
+
+    def at_home(weight: Tensor | None, value: Any) -> Any:
+        home = None if weight is None else STATE_HOMES.get(weight)
+        if home is None or weight is None or type(value) is not Tensor or not is_weights_own(value, weight.shape):
+            return value
+        return home.empty(value.shape, weight.dtype if weight.is_floating_point() else value.dtype).copy_(value)
+
+    state = {
+        key: {name: at_home(weights.get(key), value) for name, value in own.items()} if isinstance(own, dict) else own
+        for key, own in saved["state"].items()
+    }
+    return saved | {"state": state}
