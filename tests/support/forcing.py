@@ -87,15 +87,22 @@ def offloading(*kinds, tier="offloading"):
         chosen = [each for each in in_order if each.kind in kinds or eviction.fixed_space(each, terms)]
         return evict(memory, np.zeros_like(targets), level, chosen, borrowed, terms, lambda *_: False)
 
+    def smallest_sharding(_job, candidates, _moves_weights):
+        return [min(candidates, key=lambda each: each.weight_bytes)._replace(offloads=True, weight_bytes=0)]
+
     def only(*args):
         first, *rest = tiers(*args)
         family = next((each for found in rest if found.name.startswith(tier) for each in found.find()), None)
         family = family or next(each for found in rest if found.offloads for each in found.find())
-        return [first._replace(least_bytes=math.inf), Tier(0, lambda: [family._replace(has_smallest=True)], offloads=True)]
+        return [
+            first._replace(least_bytes=math.inf),
+            Tier(0, lambda: [family._replace(has_smallest=True)], offloads=True),
+        ]
 
     with (
         mock.patch.object(variants, "tiers", only),
         mock.patch.object(offload_terms, "whether_weights_move", lambda _: [True]),
+        mock.patch.object(offload_terms, "with_offloading", smallest_sharding),
         mock.patch.object(planner, "evict", evict_all),
         mock.patch.object(movables, "LEAST_BYTES", 8),
         small_pieces(),

@@ -10,8 +10,10 @@ import torch
 
 import snugfit
 from snugfit import compiler
+from snugfit._torch import local_shard
 from snugfit.cost import meter
 from snugfit.ir.edit import copied
+from snugfit.spaces.home import is_offloaded
 
 AMPLE = "4GiB"
 
@@ -177,4 +179,4 @@ def measured_peak_on_random_paths(step, make_optimizer, batch, micro_batches=1):
 
 def resident_bytes(model, batch):
     tensors = [*model.parameters(), *model.buffers(), *batch.values()]
-    return sum((tensor.to_local() if hasattr(tensor, "to_local") else tensor).nbytes for tensor in tensors)
+    return sum(shard.nbytes for shard in map(local_shard, tensors) if not is_offloaded(shard))

@@ -104,6 +104,7 @@ def _compile(job: Job, ranks: Ranks | Alone, model: PreTrainedModel, optimizer: 
             memory=job.memory,
             mesh=ranks.mesh,
             forward=loss_of,
+            offload=job.offload,
             backend=job.backend,
         )
     except ValueError as error:  # an option that this machine cannot serve, such as Inductor without a compiler

@@ -31,6 +31,7 @@ class Job:
     lr: float
     backend: str | None
     seed: int
+    offload: Path | None
 
     def __post_init__(self) -> None:
         # A row of one token has nothing to predict.
@@ -54,6 +55,8 @@ class PlanningJob:
     memory: str | None
     dtype: str | None
     step: str  # "update", "clipped" or "backward"
+    offload: Path | None
+    host_memory: str | None
     out: Path | None
     report: Path | None
     as_json: bool
@@ -61,6 +64,7 @@ class PlanningJob:
     def __post_init__(self) -> None:
         check_at_least(batch=(self.batch, 1), seq=(self.seq, 2))
         check_memory(self.memory)
+        check_memory(self.host_memory, "host-")
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[str | Path] = ()) -> None:
@@ -103,9 +107,9 @@ def check_at_least(**options: tuple[object, int]) -> None:
             raise JobError(f"--{name} must be at least {least}, not {value}")
 
 
-def check_memory(memory: str | None) -> None:
+def check_memory(memory: str | None, prefix: str = "") -> None:
     if memory is not None:
         try:
             parse_bytes(memory)
         except ValueError as error:
-            raise JobError(f"--{error}") from error
+            raise JobError(f"--{prefix}{error}") from error

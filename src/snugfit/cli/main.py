@@ -13,6 +13,9 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 Memory = Annotated[
     str | None, typer.Option(metavar="M", help="Budget for each device, such as 24GiB.", show_default="all usable")
 ]
+Offload = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Folder on a disk, for tensors that do not fit in memory.")
+]
 
 
 class Backend(StrEnum):
@@ -61,6 +64,7 @@ def run(
         Backend | None, typer.Option(help="What runs the kernels.", show_default="inductor, if it has a compiler")
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="For dropout and the order of the rows.")] = 0,
+    offload: Offload = None,
 ) -> None:
     """Fine-tune a causal language model on a text file, alone or under torchrun."""
     if lr is None:
@@ -68,7 +72,21 @@ def run(
     with _errors_as_messages():
         from snugfit.cli.job import Job, require_transformers
 
-        job = Job(model, memory, batch, seq, steps, text, save, checkpoints, every, lr, backend and backend.value, seed)
+        job = Job(
+            model,
+            memory,
+            batch,
+            seq,
+            steps,
+            text,
+            save,
+            checkpoints,
+            every,
+            lr,
+            backend and backend.value,
+            seed,
+            offload,
+        )
         require_transformers()
         from snugfit.cli.finetune import finetune
 
@@ -95,6 +113,10 @@ def plan(
     step: Annotated[
         Step, typer.Option(help="Plan for train_step, for train_step with max_grad_norm, or for compile.")
     ] = Step.UPDATE,
+    offload: Offload = None,
+    host_memory: Annotated[
+        str | None, typer.Option(metavar="M", help="Of each node, for offloading.", show_default="as much as it takes")
+    ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where to save the plan.")] = None,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Where to write an HTML report.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -106,7 +128,8 @@ def plan(
         if not (batch is None or batch == "max" or batch.removeprefix("-").isdecimal()):
             raise JobError(f"--batch must be a number of rows or max, not {batch!r}")
         rows = None if batch is None else "max" if batch == "max" else int(batch)
-        job = PlanningJob(model, cluster, rows, seq, memory, dtype and dtype.value, step.value, out, report, as_json)  # type: ignore[arg-type]
+        asked = model, cluster, rows, seq, memory, dtype and dtype.value, step.value, offload, host_memory
+        job = PlanningJob(*asked, out, report, as_json)  # type: ignore[arg-type]
         from snugfit.cli.planning import plan_on_paper
 
         if not plan_on_paper(job):

@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,6 +37,9 @@ def plan_on_paper(job: PlanningJob) -> bool:
     inputs = job.model, os.path.join(job.model, "config.json"), mesh_and_device(job.cluster)[1]
     check_outputs([job.out, job.report], filter(os.path.isfile, inputs))
     cluster = parse_cluster(job.cluster)
+    if job.host_memory:
+        device = replace(cluster.device, host_memory=parse_bytes(job.host_memory))
+        cluster = Cluster(cluster.shape, device, cluster.links)
     if isinstance(job.batch, int) and job.batch > 1 << 20:
         raise JobError(f"--batch may be at most {1 << 20}")
     example = load_example(job)
@@ -87,6 +91,7 @@ def _search(job: PlanningJob, step: str, example: Example, cluster: Cluster) -> 
 
 def _attempt(job: PlanningJob, step: str, example: Example, cluster: Cluster, rows: int) -> Plan | BudgetError:
     options = {"memory": job.memory, "cluster": cluster, "forward": example.forward, "optimizer": _OPTIMIZER}
+    options["offload"] = job.offload
     try:
         return snugfit.plan(example.model, *example.call(rows), **options | _STEPS[step])  # type: ignore[arg-type]
     except BudgetError as refusal:
@@ -112,6 +117,8 @@ def _figures(plan: Plan) -> dict[str, Any]:
         "tokens_per_second": plan.tokens / plan.step_time if plan.tokens else None,
         "peak_memory": plan.peak_memory,
         "budget": plan.budget,
+        "host_memory": plan.host_memory,
+        "disk_bytes": plan.disk_bytes,
         "peak_by_kind": plan.peak_by_kind,
         "mesh_shape": plan.mesh_shape,
         "summary": plan.details,

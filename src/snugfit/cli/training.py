@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from snugfit import _torch
 from snugfit.cli.job import JobError
 from snugfit.cost import meter
+from snugfit.spaces.home import is_offloaded
 
 
 @dataclass(frozen=True)
@@ -63,5 +64,5 @@ def _peak(work: Callable[[], None], model: nn.Module, optimizer: torch.optim.Opt
         work()
         return torch.cuda.max_memory_allocated(tokens.device)
     state = [tensor for entry in optimizer.state.values() for tensor in entry.values()]
-    held = sum(_torch.local_shard(tensor).nbytes for tensor in (*model.parameters(), *model.buffers(), *state, tokens))
-    return held + meter.rise(work)
+    shards = map(_torch.local_shard, (*model.parameters(), *model.buffers(), *state, tokens))
+    return sum(each.nbytes for each in shards if not is_offloaded(each)) + meter.rise(work)

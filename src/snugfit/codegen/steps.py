@@ -98,21 +98,19 @@ class Scope(Printer):
             yield from block(f"with {self._rng_context(op)}", lines) if is_random(op) else lines
 
     def _transfer_call(self, step: Step, transfer: Transfer) -> str:
-        key = self._path(transfer.key) if isinstance(transfer.key, str) else transfer.key
-        is_load, is_spilled = step.target is Primitive.LOAD, isinstance(transfer.key, int)
+        key = self._path(transfer.key) if isinstance(transfer.key, str) else str(transfer.key)
         if transfer.kind == "state":
             return f"spaces.{'wait_for' if step.phase is Phase.WAIT else step.target.value}_state({key})"
+        if step.target is Primitive.LOAD:
+            key += f", {spec(transfer.value).dtype}" * (transfer.kind == "cast")
+            is_start = step.phase is Phase.START
+            return f"spaces.load({key})" if is_start else f"{self.variable(transfer.value)} = spaces.arrived({key})"
         tensor = self.variable(transfer.value)
         if step.phase is Phase.WAIT:
             return f"spaces.wait({tensor})"
-        if is_spilled:
-            return (
-                f"{tensor} = spaces.reload({key})"
-                if is_load
-                else f"spaces.spill({key}, {tensor}, {transfer.space.value!r})"
-            )
-        dtype = f", {spec(transfer.value).dtype}" * (transfer.kind == "cast")
-        return f"{tensor} = spaces.load({key}{dtype})" if is_load else f"spaces.store({key}, {tensor})"
+        if transfer.kind == "weight":
+            return f"spaces.store({key}, {tensor})"
+        return f"spaces.spill({key}, {tensor}, {transfer.space.value!r})"
 
     def _gradient_call(self, step: Step) -> str:
         op = step.ops[0]

@@ -10,7 +10,12 @@ from snugfit.search.peak_verifier import Choice, Choices
 from snugfit.units import format_bytes
 
 _PLACES = {Space.HOST: "in the host's memory", Space.DISK: "on the disk"}
-_KINDS: dict[Kind, str] = {"weight": "weights", "state": "optimizer state", "gradient": "gradients", "activation": "activations"}
+_KINDS: dict[Kind, str] = {
+    "weight": "weights",
+    "state": "optimizer state",
+    "gradient": "gradients",
+    "activation": "activations",
+}
 _WORTH_SAYING = 0.9  # of the smallest budget
 
 
@@ -39,7 +44,7 @@ def advise_on_offloading(smallest: Choice, options: Options, with_a_disk: int | 
     spaces, budget = options.spaces, format_bytes(options.allowance.budget_for(with_a_disk))
     rooms = " and ".join(f"{format_bytes(room.capacity)} {_PLACES[space]}" for space, room in spaces.rooms.items())
     lines = [f"Offloading has only {rooms}."] * bool(rooms) + [f"{spaces.obstacle}."] * bool(spaces.obstacle)
-    remedy = "a folder on a disk with more room" if spaces.folder else "offload= a folder on a disk"
+    remedy = "a folder on a disk with more room" if spaces.folder else "a folder on a disk as offload= or --offload"
     return [*lines, f"With {remedy}, offloading would bring it down to about {budget}."]
 
 

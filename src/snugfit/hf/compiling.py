@@ -26,7 +26,7 @@ from snugfit.runtime.module import CompiledModule, Planned
 
 P = TypeVar("P", bound=Planned)
 
-_SHARED_OPTIONS = ("memory", "backend", "batch")  # by training and evaluation
+_SHARED_OPTIONS = ("memory", "offload", "backend", "batch")  # by training and evaluation
 
 
 class CompilingTrainer(transformers.Trainer):

@@ -36,8 +36,9 @@ _OF_THE_STEP = (
 
 
 class Trainer(CompilingTrainer):
-    """Takes the arguments of `transformers.Trainer`, and `compile`'s `memory`, `backend`, `batch`, `pin` and `plan`.
+    """Takes the arguments of `transformers.Trainer`, and some of `compile`'s.
 
+    Those are `memory`, `offload`, `backend`, `batch`, `pin` and `plan`.
     The first update is compiled, and `compiled` is then the result. Under torchrun all ranks form one mesh.
     """
 

@@ -76,7 +76,7 @@ class Step:
     writes: tuple[fx.Node, ...]  # the storages that it allocates
     frees: tuple[fx.Node, ...]  # those that are dead after it
     fused: bool = False
-    in_place: bool = False  # it overwrites its first argument, which is dead after it, and allocates nothing
+    in_place: bool = False  # it allocates nothing, as when it overwrites its first argument, which is dead after it
     body: "Schedule | None" = None  # a loop's steps
     chunk: int = 0  # and the largest size of its chunks
     phase: Phase = Phase.NOW

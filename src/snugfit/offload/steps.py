@@ -44,14 +44,18 @@ def with_transfers(steps: Sequence[Step], absences: Sequence[Absence], loaded_in
 
 
 def _step(absence: Absence, direction: Primitive, phase: Phase, place: Place) -> Step:
-    stay, is_load, is_start = absence.stay, direction is Primitive.LOAD, phase is Phase.START
-    values = () if stay.kind == "state" else (stay.value,)
-    takes, frees = is_load and is_start, not is_load and not is_start
-    holds = (takes - frees) * (stay.nbytes + stay.padding) if stay.kind == "state" else 0
-    holds += 0 if is_load else absence.beside if is_start else -absence.beside
-    traffic = Traffic(absence.load if is_load else absence.store, holds)
-    ops = (marker(direction, place.backward),)
-    return Step(ops, place, values * (not takes), values * takes, values * frees, phase=phase, traffic=traffic)
+    """A loaded tensor becomes a value only when it has arrived, so that nothing can read it sooner."""
+    stay, is_start = absence.stay, phase is Phase.START
+    values, nbytes = () if stay.kind == "state" else (stay.value,), stay.nbytes + stay.padding
+    step = Step((marker(direction, place.backward),), place, (), (), (), phase=phase)
+    if direction is Primitive.LOAD and is_start:
+        return replace(step, traffic=Traffic(absence.load, holds=nbytes))
+    if direction is Primitive.LOAD:
+        return replace(step, writes=values, in_place=True, traffic=Traffic(absence.load, holds=-nbytes * len(values)))
+    if is_start:
+        return replace(step, reads=values, traffic=Traffic(absence.store, holds=absence.beside))
+    freed = absence.beside if values else nbytes
+    return replace(step, reads=values, frees=values, traffic=Traffic(absence.store, holds=-freed))
 
 
 def _with_padding(steps: Sequence[Step], padding: int) -> Iterator[Step]:

@@ -42,15 +42,21 @@ class Transfers:
         self._arenas = {space: residence.borrow(space, nbytes) for space, nbytes in footprint.spilled.items()}
         self._filled = dict.fromkeys(self._arenas, 0)
         self._spilled: dict[int, tuple[Extent, int, Layout]] = {}
-        self._under_way: dict[int | str, list[Pending]] = {}  # by a tensor's id, or for state by its weight's name
+        self._under_way: dict[object, list[Pending]] = {}  # by a load's key, a stored tensor's id, or a weight's name
         self._state: dict[str, list[tuple[AtHome, Pending]]] = {}
 
-    def load(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
-        """A rank's shard may be empty, and is then not offloaded."""
-        weight = self.weights.away[name]
-        if dtype:
-            weight = moving.cast_of(weight, dtype) if is_offloaded(weight) else weight.to(dtype)
-        return self._started(load(weight))
+    def load(self, key: str | int, dtype: torch.dtype | None = None) -> None:
+        """A weight by its name, perhaps cast, or a spilled tensor by its number."""
+        if isinstance(key, int):
+            pending = load_as(*self._spilled[key])
+        elif dtype and key in self._away:
+            pending = load(moving.cast_of(self._away[key], dtype))
+        else:  # a rank's shard may be empty, and is then not offloaded
+            pending = load(self.weights.away[key].to(dtype) if dtype else self.weights.away[key])
+        self._under_way.setdefault((key, dtype), []).append(pending)
+
+    def arrived(self, key: str | int, dtype: torch.dtype | None = None) -> Tensor:
+        return self._under_way[key, dtype].pop(0).wait()
 
     def store(self, name: str, values: Tensor) -> None:
         weight, casts = self._away.get(name), self._casts.get(name, ())
@@ -62,9 +68,6 @@ class Transfers:
         self._filled[space] = whole_pages(offset + len(data))
         self._spilled[number] = self._arenas[space], offset, Layout.of(tensor)
         self._under_way[id(tensor)] = [self._arenas[space].store(offset, data)]
-
-    def reload(self, number: int) -> Tensor:
-        return self._started(load_as(*self._spilled[number]))
 
     def wait(self, tensor: Tensor) -> None:
         wait_for(self._under_way.pop(id(tensor)))
@@ -107,7 +110,3 @@ class Transfers:
             self._residence.give_back(arena)
         for held in (self._under_way, self._state, self._arenas, self._spilled, self.weights):
             held.clear()
-
-    def _started(self, pending: Pending) -> Tensor:
-        self._under_way[id(pending.tensor)] = [pending]
-        return pending.tensor

@@ -21,6 +21,8 @@ class CachedGathers(NamedTuple):
 def cache_gathers(choices: Choices, budget: int, worst_of_ranks: Callable[[int], int]) -> CachedGathers:
     """Caches weights in the order of their use while they fit: in the budget, or in the peak if the gain is slight."""
     peak = max(choice.peak for choice in choices)
+    if choices.footprint:  # there is no memory to spare
+        return CachedGathers(frozenset(), 0, peak)
     steps = [step for choice in choices for step in choice.schedule.steps]
     sizes = {key: choices.fresh.costs.bytes(op) for step in steps for op in step.ops if (key := gather_key(op))}
     # A gathered weight cannot be cached if the step overwrites it, returns it or gives it to autograd.
@@ -29,12 +31,7 @@ def cache_gathers(choices: Choices, budget: int, worst_of_ranks: Callable[[int],
         gather_key(v) for step in steps if step.target in (Primitive.PAUSE, Primitive.GRAD_READY) for v in step.reads
     }
     keys = [key for key in sizes if key not in lost]
-    if (
-        not keys
-        or choices.footprint
-        or not any(step.backward for step in steps)
-        or any(update_in(step.ops[0]) for step in steps)
-    ):
+    if not keys or not any(step.backward for step in steps) or any(update_in(step.ops[0]) for step in steps):
         return CachedGathers(frozenset(), 0, peak)
     # In a step of two micro-batches, only the second is spared its gathers.
     if _gathering_seconds(choices.accumulating) < TIE * (choices.fresh.seconds + choices.accumulating.seconds):

@@ -11,7 +11,7 @@ from snugfit.cost.kernels import Costs
 from snugfit.cost.simulator import Timeline, Workspace, simulate
 from snugfit.ir.nodes import Primitive, first, is_weight, storage
 from snugfit.ir.offload import Footprint, Traffic
-from snugfit.ir.schedule import LiveRange, Schedule, Step
+from snugfit.ir.schedule import LiveRange, Phase, Schedule, Step
 from snugfit.search.pareto import Candidate, ParetoFront
 
 _log = logging.getLogger(__name__)
@@ -41,13 +41,15 @@ class Choice:
     @functools.cached_property
     def loaded(self) -> list[tuple[int, int]]:
         """At each step, the bytes of offloaded weights and of their state that are on the device."""
-        found, weights, state = [], 0, 0
+        found, held = [], Counter[str]()
         for step in self.schedule.steps:
-            traffic = step.traffic or Traffic()
-            change = traffic.holds if step.transfer and step.transfer.kind == "state" else 0
-            weights += sum(map(self.costs.bytes, filter(is_weight, step.writes)))
-            found.append((weights + traffic.borrows, state + max(change, 0)))
-            weights, state = weights - sum(map(self.costs.bytes, filter(is_weight, step.frees))), state + change
+            traffic, kind = step.traffic or Traffic(), step.transfer and step.transfer.kind
+            if kind == "state":
+                held[kind] += traffic.holds
+            elif step.transfer and kind == "weight" and step.target is Primitive.LOAD and step.phase is Phase.START:
+                held[kind] += self.costs.bytes(step.transfer.value)
+            found.append((held["weight"] + traffic.borrows, held["state"]))
+            held["weight"] -= sum(map(self.costs.bytes, filter(is_weight, step.frees)))
         return found
 
 

@@ -16,7 +16,6 @@ from snugfit.spaces.direct_io import File
 from snugfit.spaces.extent import Pending, whole_pages
 from snugfit.units import format_bytes
 
-
 _checkpoints = weakref.WeakValueDictionary[object, File]()
 
 
