@@ -15,7 +15,7 @@ from snugfit.spaces.home import is_offloaded
 from tests.support import oracle
 from tests.support.cards import MIB, card_of
 from tests.support.models import TinyWords, word_batches
-from tests.support.offloading import ADAMW, Pair, assert_within_its_spaces, under_autocast
+from tests.support.offloading import ADAMW, SGD, Pair, assert_within_its_spaces, under_autocast
 from tests.support.races import watching_streams
 from tests.support.zoo import own_loss
 
@@ -26,7 +26,7 @@ FUSED = functools.partial(torch.optim.AdamW, fused=True)
 
 def on_the_gpu(folder, **options):
     batches = [{key: value.cuda() for key, value in batch.items()} for batch in word_batches()]
-    return Pair(folder, TinyWords().cuda(), batches=batches, make=ADAMW, **options)
+    return Pair(folder, TinyWords().cuda(), batches=batches, **{"make": ADAMW} | options)
 
 
 def races_in_two_steps(pair):
@@ -42,6 +42,17 @@ def test_every_use_of_a_transfer_waits_for_its_event():
         assert races_in_two_steps(pair) == []
         with mock.patch.object(host, "_wait_for", lambda *_: None):
             assert races_in_two_steps(pair)
+
+
+@pytest.mark.parametrize(("make", "max_norm"), [(functools.partial(ADAMW, fused=True), 0.1), (SGD, None)])
+def test_updates_on_the_host_are_eagers(make, max_norm):
+    options = {"make": make, "max_grad_norm": max_norm, "forward": under_autocast}
+    with on_the_gpu(None, tier="offloading families weights, on the host", **options) as pair:
+        assert "updated on the host" in pair.train.plan.details["gradients"]
+        pair.assert_same_steps(tolerance=3e-2)
+        pair.train.accumulate(**pair.batches[0])  # after which the update is on the device, with the same state
+        under_autocast(pair.reference, **pair.batches[0]).backward()
+        pair.assert_same_steps(tolerance=3e-2)
 
 
 def test_what_the_host_cannot_take_goes_to_files(folder):
@@ -72,7 +83,9 @@ def train_on_a_small_card(layers, width, hidden, words, mib, backend):
     with card_of(mib * MIB):
         options = {"forward": mixed_precision, "max_grad_norm": 1.0, "backend": backend}
         train = snugfit.train_step(model, FUSED(model.parameters()), (), batch, **options)
-        torch.cuda.reset_peak_memory_stats()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    with card_of(train.plan.budget):
         for _ in range(3):
             train(**batch)
     assert torch.cuda.max_memory_allocated() <= train.plan.peak_memory

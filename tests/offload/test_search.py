@@ -62,6 +62,14 @@ def test_a_plan_stays_within_the_hosts_memory():
     assert 0 < plan(job, cluster=small, memory=error.minimum).host_memory <= 150 << 20
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("to_host", "is_on_host"), [(1e9, True), (400e9, False)])
+def test_the_update_runs_where_it_is_faster(to_host, is_on_host):
+    card = snugfit.Device.from_datasheet("24GiB", 80e12, 160e12, 1e12, 32e9, 1e9, to_host=to_host)
+    found = plan(llama(4, width=2048, words=512), cluster=snugfit.Cluster((), card), memory="500MiB", offload="folder")
+    assert ("updated on the host" in str(found)) == is_on_host
+
+
 @pytest.mark.parametrize(("offload", "error"), [(True, TypeError), (3, TypeError), ("", ValueError)])
 def test_offload_must_be_a_folder(offload, error):
     with pytest.raises(error, match="offload must"):

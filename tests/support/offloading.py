@@ -27,8 +27,8 @@ def under_autocast(model, **batch):
 
 
 @contextlib.contextmanager
-def all_offloaded(kinds=ALL):
-    with offloading(*kinds, tier="offloading families weights"), small_weights_in_pieces():
+def all_offloaded(kinds=ALL, tier="offloading families weights"):
+    with offloading(*kinds, tier=tier), small_weights_in_pieces():
         yield
 
 
@@ -41,9 +41,11 @@ class Pair:
         self.model, self.batches, self.forward = model or TinyWords(), batches or word_batches(), forward
         self.reference, self.mesh = reference or copy.deepcopy(self.model), options.get("mesh")
         self.ours, self.theirs = make(self.model.parameters()), make(self.reference.parameters())
-        self._forced, example = all_offloaded(kinds), oracle.own_rows(self.batches[0], self.mesh)
+        forced = functools.partial(all_offloaded, kinds, *[options.pop("tier")] if "tier" in options else ())
+        self.max_norm = options.get("max_grad_norm")
+        self._forced, example = forced(), oracle.own_rows(self.batches[0], self.mesh)
         options = {"forward": forward, "backend": "eager", "offload": folder, "memory": oracle.AMPLE} | options
-        with all_offloaded(kinds):
+        with forced():
             self.train = snugfit.train_step(self.model, self.ours, (), example, **options)
 
     def __enter__(self):
@@ -55,7 +57,7 @@ class Pair:
 
     def assert_same_steps(self, tolerance=1e-4):
         given = self.train, self.model, self.reference, self.theirs, self.batches, self.forward
-        oracle.assert_same_steps(*given, None, self.mesh, tolerance)
+        oracle.assert_same_steps(*given, self.max_norm, self.mesh, tolerance)
 
 
 def scratch_files(folder):

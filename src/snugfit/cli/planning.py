@@ -91,9 +91,8 @@ def _search(job: PlanningJob, step: str, example: Example, cluster: Cluster) -> 
 
 def _attempt(job: PlanningJob, step: str, example: Example, cluster: Cluster, rows: int) -> Plan | BudgetError:
     options = {"memory": job.memory, "cluster": cluster, "forward": example.forward, "optimizer": _OPTIMIZER}
-    options["offload"] = job.offload
     try:
-        return snugfit.plan(example.model, *example.call(rows), **options | _STEPS[step])  # type: ignore[arg-type]
+        return snugfit.plan(example.model, *example.call(rows), offload=job.offload, **options | _STEPS[step])  # type: ignore[arg-type]
     except BudgetError as refusal:
         return refusal.with_traceback(None)  # which would keep the whole search alive
     except (ValueError, TypeError) as error:

@@ -23,8 +23,9 @@ from snugfit.ir.nodes import (
     result_specs,
     slot_of,
     spec,
+    storage,
 )
-from snugfit.ir.offload import Transfer
+from snugfit.ir.offload import Transfer, gradient_number
 from snugfit.ir.schedule import Phase, Schedule, Step
 from snugfit.ir.step import CHUNK, START
 
@@ -81,6 +82,8 @@ class Scope(Printer):
                 yield from (f"{self.targets(op)} = drain(tangents)", "")
         elif step.target is Primitive.GRAD_READY:
             yield f"finished += {self.expression([first(ready) for ready in step.ops])}"
+        elif step.phase is Phase.ON_HOST:
+            yield from (line for each in step.ops for line in self._update_on_host(each))
         elif step.target in (*UPDATES, Primitive.GRAD_BUFFER, Primitive.TOTAL_NORM):
             yield self._gradient_call(step)
         elif step.body:
@@ -111,6 +114,10 @@ class Scope(Printer):
         if transfer.kind == "weight":
             return f"spaces.store({key}, {tensor})"
         return f"spaces.spill({key}, {tensor}, {transfer.space.value!r})"
+
+    def _update_on_host(self, op: fx.Node) -> Iterator[str]:
+        yield f"{self.variable(storage(first(op)))} = spaces.on_host({gradient_number(op)})"
+        yield f"grads.update_on_host(({self._path(slot_of(op).name)}, {self.expression(first(op))}))"
 
     def _gradient_call(self, step: Step) -> str:
         op = step.ops[0]

@@ -48,6 +48,7 @@ def measure_device(device: torch.device) -> Device:
         nominal = Device.nominal(device)
         return replace(
             nominal,
+            host_bandwidth=nominal.host_bandwidth if on_cpu else _host_bandwidth(),
             to_host=nominal.to_host if on_cpu else _host_link(device),
             flops=flops,
             half_flops=half_flops,
@@ -77,6 +78,12 @@ def measure_link(group: Any, device: torch.device) -> Link | None:
         for size in (ranks, most)
     )
     return Link(small / math.ceil(math.log2(ranks)), most * (ranks - 1) / ranks / max(large - small, large / 10))
+
+
+def _host_bandwidth() -> float:
+    """On tensors that no cache holds."""
+    terms = torch.ones(2, 32 * MIB, dtype=torch.float32, device="cpu")
+    return 3 * terms[0].nbytes / _seconds(terms.device, torch.Tensor.add_, *terms, patience=_PATIENCE)
 
 
 def _host_link(device: torch.device) -> Link:

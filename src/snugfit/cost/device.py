@@ -56,11 +56,12 @@ class Device:
     convolution_share: float = 1.0
     one_dnn_flops: float = 0.0  # in that library's float32 products, if they are used
     to_host: Link = _PCIE_4  # of a GPU, in each direction
+    host_bandwidth: float = 50e9  # bytes a second, between its node's processors and their memory
     host_memory: int = 0  # on paper, the bytes that its node has for offloading, or 0 for as many as a plan takes
 
     def __post_init__(self) -> None:
         rates = self.flops, self.half_flops, self.bandwidth, self.inside.bandwidth, self.between.bandwidth
-        rates += (self.to_host.bandwidth,)  # type: ignore[assignment]
+        rates += self.to_host.bandwidth, self.host_bandwidth  # type: ignore[assignment]
         rates += self.per_node, self.attention_share, self.convolution_share, self.element_seconds  # type: ignore[assignment]
         if self.type not in ("cpu", "cuda") or not all(0 < rate < math.inf for rate in rates):
             raise ValueError(f"a device is of type cpu or cuda, and its rates are finite and above 0: {self}")

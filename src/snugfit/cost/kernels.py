@@ -39,6 +39,7 @@ from snugfit.ops.traits import ATTENTION, ATTENTION_BACKWARD, CONVOLUTIONS, INLI
 _TRANSCENDENTAL_COST = 8  # in plain pointwise ops
 _OPTIMIZER_CALLS = 40  # the Python around an optimizer's kernels, in calls of an op
 _TRANSFER_CALLS = 6
+_BESIDE_AN_UPDATE = 3  # passes over a weight's bytes, to scale its gradient and to cast it
 _PIECE_TENSORS = 16  # its counters, and its tensors that the allocator rounds up
 _NORM_BLOCK = 1 << 16  # the elements for which CUDA's norm of several tensors keeps one partial sum
 _BOOKKEEPING = (Primitive.PAUSE, Primitive.GRAD_READY, Primitive.GRAD_BUFFER, Primitive.TOTAL_NORM)
@@ -136,10 +137,16 @@ class Costs:
         if step.phase is Phase.MEASURE:
             return 4 * self.device.call_seconds + sum(self.memory_seconds(first(op)) for op in step.ops)
         shares = map(self._update_share, step.ops)
+        if step.phase is Phase.ON_HOST:
+            bandwidth = self.device.host_bandwidth / min(self.cluster.size, self.device.per_node)
+            moved = (cost.traffic + _BESIDE_AN_UPDATE * cost.nbytes for cost, _ in shares)
+            return sum(_OPTIMIZER_CALLS * self.device.call_seconds + nbytes / bandwidth for nbytes in moved)
         return _OPTIMIZER_CALLS * self.device.call_seconds + sum(cost.seconds * share for cost, share in shares)
 
     def _update_workspace(self, step: Step) -> int:
         """A `foreach` optimizer holds the temporaries of all the weights at once."""
+        if step.phase is Phase.ON_HOST:
+            return 0
         blocks = max(spec(first(op)).numel(self.sizes) for op in step.ops) // _NORM_BLOCK + 1
         norms = (len(step.ops) + 2) * (self.device.allocated(8) + 8 * blocks)  # an update may take them in passing
         if step.phase is Phase.MEASURE:

@@ -20,19 +20,24 @@ def describe_gradients(choice: Choice, update: UpdateSpec | None) -> dict[str, s
         lines = [f"all are held until the optimizer's step, since {update.reason}"]
     else:
         lines = _updates(choice)
+    on_host = sum(len(step.ops) for step in choice.schedule.steps if step.phase is Phase.ON_HOST)
+    lines += [f"{on_host} weights are updated on the host"] * bool(on_host)
     lines += _in_pieces(choice)
     return {"gradients": "\n".join(lines)} if lines else {}
 
 
 def _updates(choice: Choice) -> list[str]:
     steps, sizes = choice.schedule.steps, choice.costs.sizes
-    calls = [step for step in steps if update_in(step.ops[0]) and step.phase is Phase.NOW]
+    calls = [step for step in steps if update_in(step.ops[0]) and step.phase is not Phase.MEASURE]
     norm = next((at for at, step in enumerate(steps) if step.target is Primitive.TOTAL_NORM), None)
     if norm is None or not calls:
         count = sum(step.chunks(sizes) if step.body else 1 for step in calls)
         how = "in one update after backward" if count == 1 and calls[0] is steps[-1] else f"in {count} updates"
         return [f"used up {how}"] * bool(calls)
-    made_again, is_kept = {value for step in steps[norm:] for value in step.writes}, Counter[bool]()
+    made_again, is_kept = (
+        {value for step in steps[norm:] if not step.transfer for value in step.writes},
+        Counter[bool](),
+    )
     for op in (op for step in calls for op in step.ops):
         cost = attrs(update_in(op) or op).update_cost
         assert cost

@@ -37,6 +37,7 @@ class UpdateCost(NamedTuple):
     state: int
     temporaries: int
     seconds: float
+    traffic: int  # the bytes that it reads and writes
 
 
 @dataclass(slots=True)

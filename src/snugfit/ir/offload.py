@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from snugfit.ir.attributes import Attributes, attach
-from snugfit.ir.nodes import Primitive
+from snugfit.ir.nodes import Primitive, slot_of
 
 Kind: TypeAlias = Literal["activation", "gradient", "weight", "cast", "state"]
 
@@ -74,6 +74,11 @@ class Traffic(NamedTuple):
     stalls: float = 0.0  # the seconds for which it waits for those
     reads: int = 0  # the bytes of all of them
     writes: int = 0
+
+
+def gradient_number(update: fx.Node) -> int:
+    """Under which its gradient is spilled, if it runs on the host."""
+    return ~slot_of(update).index
 
 
 @functools.cache

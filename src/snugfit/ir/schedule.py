@@ -56,6 +56,7 @@ class Phase(enum.Enum):
     START = "start"  # a transfer or a bucket of collectives is sent off, and its results are allocated
     WAIT = "wait"  # they have arrived, and its arguments may be freed
     MEASURE = "measure"  # an update only adds its gradient to the total norm. It runs again once that is known
+    ON_HOST = "on host"  # an update runs there, on a gradient that has been sent there
 
 
 class Call(NamedTuple):

@@ -49,6 +49,8 @@ def stays_in_checkpoint(space: Space, movable: Movable, terms: Terms) -> bool:
 
 
 def fixed_space(movable: Movable, terms: Terms) -> Space | None:
+    if movable.stays[0].used_up_by:
+        return Space.HOST
     return (terms.fixed.weights if movable.kind == "weight" else terms.fixed.state).get(movable.name)
 
 

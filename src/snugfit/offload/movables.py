@@ -13,7 +13,7 @@ One more step stands for the time between two calls.
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -49,6 +49,7 @@ class Stay:
     life: Gap
     uses: list[int]
     changes: frozenset[int] = frozenset()  # the uses after which it must be stored
+    used_up_by: fx.Node | None = None  # the update on the host that it is the gradient for
     gaps: list[Gap] = field(default_factory=list)
 
 
@@ -78,14 +79,19 @@ def is_weight_cast(op: fx.Node) -> bool:
     return cast.dtype.itemsize < weight.dtype.itemsize and (cast.stride, cast.device) == (weight.stride, weight.device)
 
 
+def weights_kept_by(step: Step) -> list[fx.Node]:
+    """On the device: those that it returns or changes. A call may never be resumed to store them."""
+    changed = [storage(first(step.ops[0]))] if step.target is aten.copy_.default else []
+    return list(filter(is_weight, step.reads if step.target is Primitive.PAUSE else changed))
+
+
 class Movables:
     def __init__(self, schedule: Schedule, graph: fx.Graph, costs: Costs, terms: Terms) -> None:
         self._steps, self._costs, self._terms = schedule.steps, costs, terms
-        self._end = len(schedule.steps)
         self._nodes = {slot_of(node).name: node for node in graph.find_nodes(op="placeholder") if is_weight(node)}
         self._reads, self._updates = defaultdict[fx.Node, set[int]](set), defaultdict[fx.Node, set[int]](set)
         self._updates_in_rows: dict[fx.Node, int] = {}
-        self._staying: set[fx.Node] = set()  # the weights that forward changes or returns
+        self._staying: set[fx.Node] = set()
         for index, step in enumerate(schedule.steps):
             self._note_weights(index, step)
         self._casts = defaultdict[fx.Node, list[LiveRange]](list)
@@ -94,6 +100,8 @@ class Movables:
         for life in filter(self._is_the_graphs_own, schedule.live_ranges()):
             if self._is_travelling_cast(life):
                 self._casts[first(life.value)].append(life)
+            elif self._steps[life.reads[-1]].phase is Phase.ON_HOST:
+                self.temporaries.append(Movable([self._sent_to_its_update(life)]))
             elif costs.bytes(life.value) >= LEAST_BYTES:
                 stay = self._stay("gradient" if life.value in gradients else "activation", life, [life.start])
                 self.temporaries += [Movable([stay])] * bool(stay.gaps)
@@ -124,8 +132,7 @@ class Movables:
     def _note_weights(self, index: int, step: Step) -> None:
         for weight in filter(is_weight, () if step.target is Primitive.GRAD_BUFFER else step.reads):
             self._reads[weight].add(index)
-            is_changed = step.target is aten.copy_.default and weight is storage(first(step.ops[0]))
-            self._staying.update([weight] * (is_changed or step.target is Primitive.PAUSE))
+        self._staying.update(weights_kept_by(step))
         if step.target is Primitive.UPDATE and step.phase is Phase.NOW:
             for op in step.ops:
                 self._updates[self._nodes[slot_of(op).name]].add(index)
@@ -151,16 +158,22 @@ class Movables:
             Stay(kind, value, sizes, costs.bytes(value), padding(costs), steps, made_at + life.reads)
         )
 
+    def _sent_to_its_update(self, life: LiveRange) -> Stay:
+        stay = self._stay("gradient", replace(life, reads=life.reads[:-1]), [life.start])
+        stay.used_up_by = next(op for op in self._steps[life.stop].ops if storage(first(op)) is life.value)
+        return stay
+
     def _at_home(self, kind: Kind, weight: fx.Node, sizes: Sequence[int], uses: set[int], changes: set[int]) -> Stay:
         nbytes, extra = sum(map(self._costs.device.allocated, sizes)), len(sizes) * padding(self._costs)
-        life = Gap(0, self._end + 1)
+        life = Gap(0, len(self._steps) + 1)
         return self._with_gaps(Stay(kind, weight, sizes, nbytes, extra, life, sorted(uses), frozenset(changes)))
 
     def _with_gaps(self, stay: Stay) -> Stay:
         """A collective has its tensors in use until it is waited for."""
         edges = [stay.life.start - 1, *stay.uses, stay.life.stop]
-        for at, (before, after) in enumerate(itertools.pairwise(edges)):
-            is_in_flight = after in stay.uses and after < self._end and self._steps[after].phase is Phase.WAIT
+        phases = [self._steps[use].phase for use in stay.uses]
+        in_flight = itertools.accumulate(((each is Phase.START) - (each is Phase.WAIT) for each in phases), initial=0)
+        for at, ((before, after), is_in_flight) in enumerate(zip(itertools.pairwise(edges), in_flight, strict=True)):
             needs_a_load = at == 0 and stay.kind in ("weight", "cast", "state")
             if (after > before + 1 and not is_in_flight) or needs_a_load:
                 stay.gaps.append(Gap(before + 1, after))

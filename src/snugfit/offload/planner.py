@@ -15,9 +15,10 @@ from snugfit.cost.resident import Resident
 from snugfit.cost.simulator import Timeline, loop_cost, simulate, total_bytes
 from snugfit.cost.spaces import lane
 from snugfit.ir.nodes import is_weight, slot_of, spec
-from snugfit.ir.offload import Footprint, Homes, Kind, Space, Traffic, Transfer
-from snugfit.ir.schedule import Schedule, Step
+from snugfit.ir.offload import Footprint, Homes, Kind, Space, Traffic, Transfer, gradient_number
+from snugfit.ir.schedule import Phase, Schedule, Step
 from snugfit.offload.eviction import Eviction, bytes_in, evict, send_away, stays_in_checkpoint
+from snugfit.offload.host_updates import with_updates_on_host
 from snugfit.offload.movables import Gap, Movable, Movables, Stay
 from snugfit.offload.prefetch import Absence, overlap
 from snugfit.offload.steps import with_transfers
@@ -73,8 +74,10 @@ class Planner:
         resident: Resident,
         terms: Terms,
     ) -> None:
-        self._scheduler, self._decisions, self._resident, self._terms = scheduler, decisions, resident, terms
         self._costs, self._schedule = scheduler.costs, scheduler.schedule(decisions)
+        if decisions.gradients.on_host:
+            self._schedule, terms = with_updates_on_host(self._schedule, terms)
+        self._scheduler, self._decisions, self._resident, self._terms = scheduler, decisions, resident, terms
         self._movables = Movables(self._schedule, scheduler.graph, self._costs, terms)
         self._state = {each.name: each for each in self._movables.state()}
         self._weights = {slot_of(node).name: node for node in scheduler.graph.nodes if is_weight(node)}
@@ -186,7 +189,10 @@ class Planner:
 
     def _absences(self, eviction: Eviction) -> Iterator[Absence]:
         for number, (movable, space) in enumerate(eviction.spaces.items()):
-            transfer = functools.partial(self._transfer, movable.name or number, space)
+            update = movable.stays[0].used_up_by
+            transfer = functools.partial(
+                self._transfer, gradient_number(update) if update else movable.name or number, space
+            )
             beside, cast_bytes = max(self._beside(movable).values(), default=0), sum(movable.casts.values())
             for stay in movable.stays:
                 changes = sorted(stay.changes if movable.name else stay.uses[:1])
@@ -194,14 +200,17 @@ class Planner:
                     is_changed, changes = changes[:1] and changes[0] < gap.start, [c for c in changes if c >= gap.start]
                     store = transfer(stay, sum(stay.sizes) + cast_bytes, is_load=False) if is_changed else None
                     load = transfer(stay, sum(stay.sizes), is_load=True) if gap.stop < stay.life.stop else None
-                    yield Absence(stay, gap, store, load, gap.start, gap.stop, beside * bool(store))
+                    stop = gap.stop - bool(update and not load)  # it must have arrived by its update
+                    yield Absence(stay, gap, store, load, gap.start, stop, beside * bool(store))
 
     def _transfer(self, key: str | int, space: Space, stay: Stay, nbytes: int, is_load: bool) -> Transfer:
         seconds = self._terms.rooms[space].seconds(nbytes, is_load)
         return Transfer(stay.kind, stay.value, key, space, nbytes, lane(space, is_load), seconds)
 
     def _offloaded(self, eviction: Eviction, absences: Sequence[Absence], ways: Mapping[int, _Way]) -> Offloaded:
-        steps = list(self._schedule.steps)
+        steps = [
+            replace(each, reads=(), frees=()) if each.phase is Phase.ON_HOST else each for each in self._schedule.steps
+        ]
         at_home = {(each.kind, each.stays[0].value): each for each in eviction.spaces if each.name}
         for index, way in ways.items():
             streams = {at_home[key]: each for key, each in way.streams.items() if key in at_home}

@@ -16,6 +16,7 @@ class WeightTerms(NamedTuple):
     is_in_checkpoint: bool  # so on the disk it takes no more room
     is_built_whole: bool  # it is lazy, and cannot be built in pieces
     is_stepped_afterwards: bool  # so it is loaded for that, with its state, when the schedule has ended
+    steps_on_host: bool  # whether the optimizer can update it there
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,11 @@ from snugfit.lazy.history import Layout
 from snugfit.optim.partial import InPlace, Optimizer, PartialStep, weights_in
 from snugfit.spaces import moving, pieces
 from snugfit.spaces.extent import Pending
-from snugfit.spaces.home import Home, home_of, is_offloaded, load, over, rows_of, store
+from snugfit.spaces.home import Home, home_of, is_offloaded, load, mapped, over, rows_of, store
 from snugfit.spaces.tensor import OffloadedTensor
 
 _SMALL = 1024  # bytes
+_PORTABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)  # each of whose kernels the CPU has too
 
 
 class StateHome(NamedTuple):
@@ -116,6 +117,37 @@ class FromHomes(InPlace):
         if (home := STATE_HOMES.get(weight)) is None:
             return super().new_state(weight, dtype)
         return sharded_like(weight, home.empty(local_shard(weight).shape, dtype))
+
+
+class OnHost(FromHomes):
+    """The step runs on the CPU, on the very memory of homes that are there."""
+
+    def take(self, tensor: Tensor, rows: slice) -> Tensor:
+        local = local_shard(tensor).detach()
+        return mapped(local)[rows] if is_offloaded(local) else local[rows].cpu()
+
+    def put(self, tensor: Tensor, rows: slice, piece: Tensor) -> None:
+        local = local_shard(tensor).detach()
+        if is_offloaded(local):
+            moving.write_on_host(local, piece.detach(), self._casts.get(home_of(local), ()))
+        else:  # it is too small to be offloaded
+            local[rows] = piece.detach()
+
+    def copy(self, counter: Tensor) -> Tensor:
+        return local_shard(counter).to("cpu", copy=True)
+
+    def counter(self, advanced: Tensor, weight: Tensor, group: Mapping[str, Any]) -> Tensor:
+        """Where the optimizer would have made it."""
+        return advanced.to(weight.device) if group.get("fused") else advanced
+
+
+def runs_on_any_device(optimizer: Optimizer) -> bool:
+    """Unless it is set up for CUDA graphs, which takes its numbers to be tensors there."""
+    groups = optimizer.param_groups if type(optimizer) in _PORTABLE else []
+    is_bound = any(
+        group.get("capturable") or any(map(torch.is_tensor, (group["lr"], *group.get("betas", ())))) for group in groups
+    )
+    return bool(groups) and not is_bound
 
 
 def has_offloaded(optimizers: Iterable[Optimizer]) -> bool:

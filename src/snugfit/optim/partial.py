@@ -41,6 +41,14 @@ class InPlace:
         if not piece.is_set_to(own := local_shard(tensor).detach()[rows]):
             own.copy_(piece.detach())
 
+    def copy(self, counter: Tensor) -> Tensor:
+        """For a piece to advance by itself."""
+        return local_shard(counter).clone()
+
+    def counter(self, advanced: Tensor, weight: Tensor, group: Mapping[str, Any]) -> Tensor:
+        """For the weight's state, from a piece's."""
+        return advanced
+
     def new_state(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.empty_like(weight, dtype=dtype)
 
@@ -74,13 +82,13 @@ class PartialStep:
             with self._access.whole(self._optimizer, [weight for _, weight, _ in own]):
                 self._step(own)
 
-    def update_rows(self, weight: Tensor, gradient: Tensor, start: int) -> None:
+    def update_rows(self, weight: Tensor, gradient: Tensor, start: int, access: InPlace | None = None) -> None:
         """On a mesh the rows are those of this rank's shard."""
         if id(weight) not in self._left:
             return
-        states, access, rows = self._optimizer.state, self._access, slice(start, start + len(gradient))
+        states, access, rows = self._optimizer.state, access or self._access, slice(start, start + len(gradient))
         piece = nn.Parameter(access.take(weight, rows))
-        given = {key: self._rows_of(value, weight, rows) for key, value in states.get(weight, {}).items()}
+        given = {key: _rows_of(value, weight, rows, access) for key, value in states.get(weight, {}).items()}
         if given:
             states[piece] = dict(given)
         try:
@@ -91,7 +99,10 @@ class PartialStep:
         new = self._new_states.setdefault(id(weight), {})
         for key, value in (left or {}).items():
             if not (isinstance(value, Tensor) and value.shape == piece.shape):
-                new[key] = value
+                is_counter = isinstance(value, Tensor)
+                new[key] = (
+                    access.counter(value, weight, self._groups[self._left[id(weight)][0]]) if is_counter else value
+                )
                 continue
             if isinstance(given.get(key), Tensor):
                 new[key] = states[weight][key]
@@ -109,12 +120,6 @@ class PartialStep:
             self._step([(at, weight, None) for at, weight in self._left.values()])
         for (holder, _), advanced in zip(self._counts, self._advanced, strict=True):
             holder.update(advanced)
-
-    def _rows_of(self, value: Any, weight: Tensor, rows: slice) -> Any:
-        """A tensor of another shape is such as a count of steps, which each piece advances for itself."""
-        if not isinstance(value, Tensor):
-            return value
-        return self._access.take(value, rows) if value.shape == weight.shape else local_shard(value).clone()
 
     def _step(self, members: Sequence[tuple[int, Tensor, Tensor | None]]) -> None:
         """Each weight comes with the number of its group, and with its gradient."""
@@ -142,3 +147,10 @@ class PartialStep:
 
 def _numbers_in(holder: Mapping[str, Any]) -> dict[str, float]:
     return {key: value for key, value in holder.items() if type(value) in (int, float)}
+
+
+def _rows_of(value: Any, weight: Tensor, rows: slice, access: InPlace) -> Any:
+    """A tensor of another shape is such as a count of steps."""
+    if not isinstance(value, Tensor):
+        return value
+    return access.take(value, rows) if value.shape == weight.shape else access.copy(value)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from snugfit.errors import OffloadError
 from snugfit.ir.offload import Footprint, Space
 from snugfit.lazy.history import Layout
-from snugfit.optim.offloaded import FromHomes, send_state, state_tensors, wait_for
+from snugfit.optim.offloaded import FromHomes, OnHost, send_state, state_tensors, wait_for
 from snugfit.runtime.residence import Residence
 from snugfit.spaces import moving
 from snugfit.spaces.extent import PAGE, Extent, Pending, whole_pages
@@ -38,7 +39,8 @@ class Transfers:
         for name in self._casts.keys() & self._away.keys():  # now, when nothing else takes memory
             for dtype in self._casts[name]:
                 moving.cast_of(self._away[name], dtype)
-        self.access = FromHomes({home_of(each): self._casts.get(name, ()) for name, each in self._away.items()})
+        casts = {home_of(each): self._casts.get(name, ()) for name, each in self._away.items()}
+        self.access, self.host_access = FromHomes(casts), OnHost(casts)
         self._arenas = {space: residence.borrow(space, nbytes) for space, nbytes in footprint.spilled.items()}
         self._filled = dict.fromkeys(self._arenas, 0)
         self._spilled: dict[int, tuple[Extent, int, Layout]] = {}
@@ -68,6 +70,11 @@ class Transfers:
         self._filled[space] = whole_pages(offset + len(data))
         self._spilled[number] = self._arenas[space], offset, Layout.of(tensor)
         self._under_way[id(tensor)] = [self._arenas[space].store(offset, data)]
+
+    def on_host(self, number: int) -> Tensor:
+        """A spilled tensor, where it lies."""
+        arena, offset, layout = self._spilled[number]
+        return replace(layout, offset=offset // layout.dtype.itemsize).over(arena.mapped().untyped_storage())
 
     def wait(self, tensor: Tensor) -> None:
         wait_for(self._under_way.pop(id(tensor)))

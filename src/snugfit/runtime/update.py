@@ -59,11 +59,12 @@ class Update:
     def measure(self, *gradients: Named) -> None:
         by_copies = defaultdict(list)
         for name, gradient in gradients:
-            by_copies[_torch.replicas_of(self.weights[name]), gradient.device].append(gradient)
+            weight = self.weights[name]
+            by_copies[_torch.replicas_of(weight), gradient.device, weight.device].append(gradient)
             self._dtypes.add(gradient.dtype.to_real())
-        for (copies, _), alike in by_copies.items():
+        for (copies, _, device), alike in by_copies.items():
             norms = torch.stack(norms_of(alike))
-            norms = norms.to(torch.promote_types(norms.dtype, torch.float32))
+            norms = norms.to(device, torch.promote_types(norms.dtype, torch.float32))
             squares = norms.dot(norms) / copies if copies > 1 else norms.dot(norms)
             self._squares = squares if self._squares is None else self._squares + squares
 
@@ -100,6 +101,18 @@ class Update:
             self._rescale([rows])
             for step in self._begun():
                 step.update_rows(self.weights[name], rows.contiguous(), start)
+
+    def update_on_host(self, gradient: Named) -> None:
+        """Of a weight that is there with its state, as the gradient is."""
+        assert self.transfers
+        if self._only_measures:
+            self.measure(gradient)
+        if not self._is_skipped:
+            name, values = gradient
+            if self._factor is not None:
+                values.mul_(self._factor.item())
+            for step in self._begun():
+                step.update_rows(self.weights[name], values.contiguous(), 0, self.transfers.host_access)
 
     def finish(self) -> None:
         """After generated code has given it every gradient."""

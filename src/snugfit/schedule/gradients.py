@@ -48,6 +48,7 @@ class GradientPolicy(NamedTuple):
     kept: float = 0.0  # the share of the gradients' bytes whose updates wait for the end of backward
     as_factors: bool = False  # a product is kept as its two operands, where those are smaller
     in_one_call: bool = False  # of the optimizer, for all that are kept
+    on_host: bool = False  # in a plan that offloads, the updates run there where they can
 
 
 class GradientSinks:

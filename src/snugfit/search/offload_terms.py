@@ -45,6 +45,7 @@ def terms(job: Job, sharded: Sharded, moves_weights: bool, rooms: Mapping[Space,
         {name: space for name, space in held.state.items() if state.get(name) and space in rooms},
     )
     is_stepped_afterwards = bool(update and update.holds_gradients and has_backward)
+    portable = job.update.elementwise if job.update and job.optimizer.whole.runs_on_any_device else ()
     weights = {
         name: WeightTerms(
             may_leave[name] and (moves_weights or name in fixed.weights),
@@ -52,6 +53,7 @@ def terms(job: Job, sharded: Sharded, moves_weights: bool, rooms: Mapping[Space,
             facts.is_in_checkpoint,
             facts.is_built_whole,
             is_stepped_afterwards and name in job.trained,
+            may_leave[name] and moves_weights and name in portable,
         )
         for name, facts in job.weight_facts.items()
     }

@@ -62,7 +62,12 @@ def _members(scheduler: Scheduler, base: Decisions, resident: Resident, terms: T
         )
         return planner(scheduler, decisions, resident, terms)
 
-    at_level = functools.cache(lambda level: member(scheduler, made_once(), level))
+    @functools.cache
+    def at_level(level: int) -> Candidate | None:
+        """What must be offloaded in any case may be more than a space takes."""
+        found = member(scheduler, made_once(), level)
+        is_too_much = any(found.footprint.bytes_in(space) > room.capacity for space, room in terms.rooms.items())
+        return None if is_too_much and base.gradients.on_host else found
 
     def within(limit: float | None) -> Candidate | None:
         floor = made_once().floor

@@ -76,9 +76,10 @@ def _schedule_record(candidate: Candidate) -> ScheduleRecord:
         reach={block: _UNLIMITED if at == math.inf else int(at) for block, at in made.prefetch_depth.items()},
         depths={int(block): int(depth) for block, depth in made.depths.items()},
         drops_skips=made.drops_skips,
-        gradients=(*made.gradients,),
+        gradients=made.gradients[:3],
         prompt=sorted(made.prompt),
         level=candidate.level if candidate.footprint else 0,
+        updates_on_host=made.gradients.on_host,
         offloads_weights=bool(candidate.footprint.homes.weights),
     )
 
@@ -96,7 +97,7 @@ def _candidate(saved: ScheduleRecord, schedulers: Schedulers, resident: Resident
         {block: math.inf if reach == _UNLIMITED else reach for block, reach in saved.reach.items()},
         saved.depths,
         saved.drops_skips,
-        GradientPolicy(*saved.gradients),
+        GradientPolicy(*saved.gradients, saved.updates_on_host),
         frozenset(saved.prompt),
     )
     if not saved.level:

@@ -14,6 +14,7 @@ from snugfit.cost.resident import Resident
 from snugfit.cost.simulator import total_bytes
 from snugfit.ir import passes
 from snugfit.ir.nodes import is_backward
+from snugfit.ir.offload import Space
 from snugfit.ir.step import StepGraph
 from snugfit.offload.movables import is_weight_cast
 from snugfit.offload.terms import Terms
@@ -82,7 +83,9 @@ def schedulers(
 
 
 def _label(policy: GradientPolicy, usual: GradientPolicy) -> str:
-    return "" if policy == usual else ", factors" if policy.as_factors else f", keeping {policy.kept:.0%}"
+    if policy.as_factors or policy.on_host:
+        return ", factors" if policy.as_factors else ", on the host"
+    return "" if policy == usual else f", keeping {policy.kept:.0%}"
 
 
 def tiers(scheduler: Schedulers, resident: Resident, terms: Terms | None = None) -> list[Tier]:
@@ -152,6 +155,8 @@ def _offloading_tiers(
         tier(1.5 * again, _LEAN, is_lean=True),
         tier(1.5 * again, ["weights+stages", "stages"], is_lean=True),
     ]
+    if Space.HOST in terms.rooms and any(each.steps_on_host for each in terms.weights.values()):
+        found += [tier(again, _LEAN, is_lean=False, policy=GradientPolicy(kept=1.0, on_host=True))]
     if usual.kept:  # for spaces that are too small or too slow for the gradients
         found += [tier(4 * again, _LEAN, is_lean=True, policy=GradientPolicy(kept=0.0))]
     return found

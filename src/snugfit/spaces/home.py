@@ -101,7 +101,7 @@ def span(layout: Layout) -> int:
 
 
 def mapped(tensor: AtHome) -> Tensor:
-    """A plain CPU tensor on the home's own memory. It is only for reading."""
+    """A plain CPU tensor on the home's own memory. A write to it is not counted."""
     with plain_torch():
         return Layout.of(tensor).over(tensor._home.extent.mapped().untyped_storage())
 

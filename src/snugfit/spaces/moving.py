@@ -15,7 +15,7 @@ from snugfit.lazy.history import Layout
 from snugfit.spaces import pieces
 from snugfit.spaces.disk import CheckpointExtent, Scratch
 from snugfit.spaces.extent import Extent, Pending
-from snugfit.spaces.home import AtHome, Home, bytes_of, empty_like, home_of, is_offloaded, over, rows_of, store
+from snugfit.spaces.home import AtHome, Home, bytes_of, empty_like, home_of, is_offloaded, mapped, over, rows_of, store
 from snugfit.spaces.host import HostExtent
 from snugfit.spaces.tensor import OffloadedTensor, become_offloaded, exchange
 
@@ -128,5 +128,18 @@ def store_with_casts(
     home = home_of(weight)
     targets = [weight, *(home.casts[dtype][0] for dtype in dtypes)]
     pending = [store(rows_of(each, rows) if rows else each, values.to(each.dtype)) for each in targets]  # type: ignore[arg-type]
-    home.casts |= {dtype: (home.casts[dtype][0], home.writes) for dtype in dtypes}
+    _casts_are_current(home, dtypes)
     return pending
+
+
+def write_on_host(weight: AtHome, values: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    """The same, for homes in the host's memory and values there. They may be the weight's own."""
+    home = home_of(weight)
+    for target in (weight, *(home.casts[dtype][0] for dtype in dtypes)):
+        mapped(target).copy_(values)
+    home.writes += 1
+    _casts_are_current(home, dtypes)
+
+
+def _casts_are_current(home: Home, dtypes: Sequence[torch.dtype]) -> None:
+    home.casts |= {dtype: (home.casts[dtype][0], home.writes) for dtype in dtypes}

@@ -104,13 +104,15 @@ class OptimizerProfile:
         for name, start, stop in trace.updates:
             temporaries[name] = max(temporaries[name], max(live[start : stop + 1]) - max(live[start], live[stop]))
             state[name] += live[stop] - live[start]
+        traffic = {name: trace.traffic[name] * (1 if gathers else fractions.get(name, 1)) for name in shards}
         calls = trace.calls / max(len(temporaries), 1) * device.call_seconds
         return {
             name: UpdateCost(
                 shard.nbytes({}),
                 max(state[name], 0),
                 temporaries[name] + gathers * _GATHERED * self.wholes[name].nbytes({}),
-                calls + trace.traffic[name] * (1 if gathers else fractions.get(name, 1)) / device.bandwidth,
+                calls + traffic[name] / device.bandwidth,
+                int(traffic[name]),
             )
             for name, shard in shards.items()
         }

@@ -56,6 +56,7 @@ class Trace:
     searches: bool = False  # whether it has called its closure several times in a step
     has_subclasses: bool = False
     has_updated: bool = False
+    runs_on_any_device: bool = False
 
 
 class Sandbox:

@@ -21,7 +21,7 @@ from snugfit.cost.optimizer.sandbox import Sandbox, Trace
 from snugfit.errors import PlanError
 from snugfit.generators import borrowed_generator
 from snugfit.ir.spec import Spec
-from snugfit.optim.offloaded import state_tensors
+from snugfit.optim.offloaded import runs_on_any_device, state_tensors
 from snugfit.optim.partial import Optimizer, PartialStep, is_from_torch, weights_in
 from snugfit.spaces.home import is_offloaded
 
@@ -95,6 +95,7 @@ class Trial:
         weights = list({id(each): each for each in [*trained, *map(sandbox.stand_in, weights_in(optimizers))]}.values())
         least_growth = _GROWTH * sum(weight.nbytes for weight in trained)
         _step_until_steady(sandbox, optimizers, weights, bowl, least_growth, self.is_in_parts)
+        sandbox.trace.runs_on_any_device = all(map(runs_on_any_device, optimizers))
         for name in self.trained:
             weight = self.parameters[name]
             keys = weight, sandbox.stand_in(weight)  # a copy of an optimizer has the stand-in of a sharded weight
