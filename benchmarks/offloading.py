@@ -36,15 +36,16 @@ def main() -> None:
         eager = Contender(workload, device, mesh).as_peer("ddp" if mesh else "eager")
         eager.step(), eager.step()
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-            race(name, eager, Contender(workload, device, mesh), folder, options)
+            race(name, eager, folder, options)
 
 
-def race(name: str, eager: Contender, plain: Contender, folder: str, options: argparse.Namespace) -> None:
+def race(name: str, eager: Contender, folder: str, options: argparse.Namespace) -> None:
     their_peak = worst_of_ranks(eager.peak())
     for share in options.shares:
         for clipping in options.clipping:
             max_norm = 1.0 if clipping == "yes" else None
-            ours = plain.twin().as_whole_step(int(share * their_peak) or 1, max_grad_norm=max_norm, offload=folder)
+            ours = Contender(eager.workload, eager.device, eager.mesh)  # a twin would share its weights
+            ours.as_whole_step(int(share * their_peak) or 1, max_grad_norm=max_norm, offload=folder)
             ours.step()
             plan, step, slowdown = ours.train.plan, "", ""
             sizes = their_peak, worst_of_ranks(ours.peak()), plan.peak_memory, plan.host_memory + plan.disk_bytes
