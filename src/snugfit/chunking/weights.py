@@ -11,7 +11,7 @@ operands are there anyway. The head's operand is as wide as the logits, so the l
 
 import math
 from collections.abc import Container, Iterator
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from torch import fx
 
@@ -41,6 +41,8 @@ from snugfit.ops.division import Divider, Division, Part, Split, Unsplit
 from snugfit.ops.slicing import Cut
 
 Piece: TypeAlias = tuple[fx.Node, Part]
+# The head's gradient is made in pieces, or is made whole and then used in pieces, or is left as it is.
+Head: TypeAlias = Literal["through logits", "only its update", "whole"]
 
 _LEAST_BYTES = 1 << 20
 _LEAST_ROWS = 16
@@ -48,8 +50,8 @@ _LARGE_SHARE = 1 / 16  # of all gradients. In a larger model, a weight is large 
 _ROWS = Split(0)
 
 
-def with_chunked_weights(step: StepGraph, names: Container[str], ranks: int, through_logits: bool) -> StepGraph | None:
-    """For the large ones among the named weights. Without `through_logits`, the head's stays whole."""
+def with_chunked_weights(step: StepGraph, names: Container[str], ranks: int, head: Head) -> StepGraph | None:
+    """For the large ones among the named weights."""
     step = StepGraph(copied(step.graph)[0], step.sizes)
     large = {
         sink: weight
@@ -60,12 +62,14 @@ def with_chunked_weights(step: StepGraph, names: Container[str], ranks: int, thr
     for sink, weight in large.items():
         cut = Cut(spec(weight).shape[0], CHUNK, START, step.sizes)
         is_head = _is_head(step, weight)
-        if is_head and not through_logits:
+        if is_head and head == "whole":
             continue
-        if is_head:
-            expand_head(step, cut.whole)
-        expand_index_adds(sink)
-        pieces = _pieces_of(first(sink), cut, is_head)
+        pieces = {}
+        if not is_head or head == "through logits":
+            if is_head:
+                expand_head(step, cut.whole)
+            expand_index_adds(sink)
+            pieces = _pieces_of(first(sink), cut, is_head)
         # Whole, a gradient is still worth updating in pieces, as that spares the optimizer's temporaries.
         is_worthwhile = bool(pieces) or sink.target is Primitive.UPDATE
         if is_worthwhile and _reads_only_own_rows(pieces, weight, large.values()):

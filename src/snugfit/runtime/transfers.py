@@ -69,7 +69,7 @@ class Transfers:
         offset = self._filled[space] + (data.data_ptr() % PAGE if data.is_cpu else 0)  # so that it needs no copy
         self._filled[space] = whole_pages(offset + len(data))
         self._spilled[number] = self._arenas[space], offset, Layout.of(tensor)
-        self._under_way[id(tensor)] = [self._arenas[space].store(offset, data)]
+        self._under_way[id(tensor)] = [self._arenas[space].store(offset, data, has_pages_alone=True)]
 
     def on_host(self, number: int) -> Tensor:
         """A spilled tensor, where it lies."""

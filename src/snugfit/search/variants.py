@@ -8,7 +8,7 @@ from typing import TypeAlias
 from snugfit.chunking.batch import with_chunked_batch
 from snugfit.chunking.head import with_chunked_head
 from snugfit.chunking.stages import with_chunked_stages
-from snugfit.chunking.weights import with_chunked_weights
+from snugfit.chunking.weights import Head, with_chunked_weights
 from snugfit.cost.kernels import Costs
 from snugfit.cost.resident import Resident
 from snugfit.cost.simulator import total_bytes
@@ -43,6 +43,7 @@ def schedulers(
     """For the "plain" graph, which it takes over, and those with a chunked "head", "batch" or "stages".
 
     In "weights" and "weights+stages", the large ones among the `piecewise` weights are chunked as well as the head.
+    In "updates" they are too, but the head's gradient exists whole, which spares computing the logits again.
     """
     is_large = step.is_large
 
@@ -52,14 +53,14 @@ def schedulers(
             return with_chunked_stages(graph("head") or plain, costs)
         if name == "weights+stages":
             return (found := graph("weights")) and with_chunked_stages(found, costs)
-        if name == "weights":
-            return with_weights(plain)
+        if name in ("weights", "updates"):
+            return with_weights(plain, ["through logits", "whole"] if name == "weights" else ["only its update"])
         return with_chunked_head(plain) if name == "head" else with_chunked_batch(plain)
 
-    def with_weights(plain: StepGraph) -> StepGraph | None:
+    def with_weights(plain: StepGraph, heads: Sequence[Head]) -> StepGraph | None:
         """The head's own gradient stays whole if its loop would keep the logits whole."""
-        for through_logits in (True, False):
-            found = with_chunked_weights(plain, piecewise, costs.cluster.size, through_logits)
+        for head in heads:
+            found = with_chunked_weights(plain, piecewise, costs.cluster.size, head)
             if found and (both := with_chunked_head(found) or (not graph("head") and found)):
                 return both
         return None
@@ -150,7 +151,7 @@ def _offloading_tiers(
         return Tier(_TRANSFERS * again + delay, find, name, is_lean, least_bytes, offloads=True)
 
     found = [
-        tier(0, ["head", "plain"], is_lean=False),
+        tier(0, ["updates", "head", "plain"], is_lean=False),
         tier(again / 16, ["weights"], is_lean=False),
         tier(1.5 * again, _LEAN, is_lean=True),
         tier(1.5 * again, ["weights+stages", "stages"], is_lean=True),

@@ -13,12 +13,11 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO
+from typing import IO, NamedTuple
 
 import torch
 from torch import Tensor
 
-from snugfit._torch.lazy import plain_torch
 from snugfit.errors import OffloadError
 from snugfit.lazy.sources import stamp
 from snugfit.spaces import host
@@ -45,10 +44,14 @@ class File:
         data = pages.new_empty(0).set_(pages.untyped_storage()[first : first + nbytes])
         return _worker("read", self._device).start(self._read_directly, start, data)
 
-    def store(self, start: int, data: Tensor, on_failure: Callable[[OffloadError], None]) -> Pending:
-        def write(worker: _Worker, start: int, data: Tensor) -> None:
+    def store(
+        self, start: int, data: Tensor, has_pages_alone: bool, on_failure: Callable[[OffloadError], None]
+    ) -> Pending:
+        """If it `has_pages_alone`, the rest of its first page and of its last may be overwritten."""
+
+        def write(worker: _Worker, start: int, data: _Bytes) -> None:
             try:
-                self._write(worker, start, data)
+                self._write(worker, start, data, has_pages_alone)
             except OffloadError as error:
                 on_failure(error)
                 raise
@@ -75,33 +78,35 @@ class File:
         except OSError as error:
             raise OffloadError(f"cannot {action} {self.name}: {error.strerror}") from error
 
-    def _read_directly(self, _worker: "_Worker", start: int, data: Tensor) -> None:
+    def _read_directly(self, _worker: "_Worker", start: int, data: "_Bytes") -> None:
         skew = start % PAGE
-        self._read_pages(start - skew, data.data_ptr() - skew, skew + len(data))
+        self._read_pages(start - skew, data.address - skew, skew + data.nbytes)
 
-    def _read_staged(self, worker: "_Worker", start: int, data: Tensor) -> None:
+    def _read_staged(self, worker: "_Worker", start: int, data: "_Bytes") -> None:
         for part, first, skew in worker.parts(start, data):
-            self._read_pages(first, worker.staging.data_ptr(), skew + len(part))
-            part.copy_(worker.staging[skew : skew + len(part)])
+            self._read_pages(first, worker.staging.address, skew + part.nbytes)
+            worker.copy(part, worker.staging.part(skew, part.nbytes))
 
-    def _write(self, worker: "_Worker", start: int, data: Tensor) -> None:
-        head = min(-start % PAGE, len(data))
-        tail = len(data) - (len(data) - head) % PAGE
-        if data.is_cuda or (data.data_ptr() - start) % PAGE:
-            return self._write_staged(worker, start, data)
-        self._write_pages(start + head, data.data_ptr() + head, tail - head)
-        self._write_staged(worker, start, data[:head])
-        return self._write_staged(worker, start + tail, data[tail:])
+    def _write(self, worker: "_Worker", start: int, data: "_Bytes", has_pages_alone: bool) -> None:
+        if data.tensor.is_cuda or (data.address - start) % PAGE:
+            self._write_staged(worker, start, data)
+        elif has_pages_alone:
+            self._write_pages(
+                start - start % PAGE, data.address - start % PAGE, whole_pages(start % PAGE + data.nbytes)
+            )
+        else:
+            head = min(-start % PAGE, data.nbytes)
+            tail = data.nbytes - (data.nbytes - head) % PAGE
+            self._write_pages(start + head, data.address + head, tail - head)
+            self._write_staged(worker, start, data.part(0, head))
+            self._write_staged(worker, start + tail, data.part(tail, data.nbytes - tail))
 
-    def _write_staged(self, worker: "_Worker", start: int, data: Tensor) -> None:
+    def _write_staged(self, worker: "_Worker", start: int, data: "_Bytes") -> None:
         for part, first, skew in worker.parts(start, data):
-            address, stop = worker.staging.data_ptr(), skew + len(part)
+            address, stop = worker.staging.address, skew + part.nbytes
             for partly_written in {edge - edge % PAGE for edge in (skew, stop) if edge % PAGE}:
                 self._read_pages(first + partly_written, address + partly_written, PAGE)
-            if part.is_cuda:
-                worker.staging[skew:stop].copy_(part)
-            else:  # torch's copy would start a second team of threads
-                ctypes.memmove(address + skew, part.data_ptr(), len(part))
+            worker.copy(worker.staging.part(skew, part.nbytes), part)
             self._write_pages(first, address, whole_pages(stop))
 
     def _read_pages(self, start: int, address: int, needed: int) -> None:
@@ -135,33 +140,56 @@ def _at(address: int, nbytes: int) -> memoryview:
 _ADDRESS_SPACE = (ctypes.c_char * (1 << 62)).from_address(0)  # a type for each length would never be freed
 
 
+class _Bytes(NamedTuple):
+    """Some of a flat tensor. A worker that called torch for these would keep the computing thread waiting."""
+
+    tensor: Tensor
+    offset: int
+    nbytes: int
+    address: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Bytes":
+        return cls(tensor, 0, tensor.numel(), tensor.data_ptr())
+
+    def part(self, offset: int, nbytes: int) -> "_Bytes":
+        return _Bytes(self.tensor, self.offset + offset, nbytes, self.address + offset)
+
+
 class _Worker:
     def __init__(self, name: str, device: torch.device) -> None:
         self._thread, self._device = ThreadPoolExecutor(1, f"snugfit-{name}"), device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         nbytes = STAGING_BYTES[device.type]
-        self.staging = host.pinned(nbytes, self) if self._stream else host.unpinned(nbytes)
+        self.staging = _Bytes.of(host.pinned(nbytes, self) if self._stream else host.unpinned(nbytes))
 
-    def start(self, work: Callable[["_Worker", int, Tensor], None], start: int, data: Tensor) -> Pending:
+    def start(self, work: Callable[["_Worker", int, _Bytes], None], start: int, data: Tensor) -> Pending:
         """The thread gives the tensor up before it is done, so that the memory is freed just where the plan says."""
-        given, ready = [data], self._stream and torch.cuda.current_stream(self._device).record_event()
+        given, ready = [_Bytes.of(data)], self._stream and torch.cuda.current_stream(self._device).record_event()
 
         def run() -> None:
-            with plain_torch(), torch.inference_mode(), self._stream or contextlib.nullcontext():
-                if ready:
-                    ready.synchronize()
-                work(self, start, given.pop())
+            if ready:
+                ready.synchronize()
+            work(self, start, given.pop())
 
         return Pending(data, self._thread.submit(run).result)
 
-    def parts(self, start: int, data: Tensor) -> Iterator[tuple[Tensor, int, int]]:
+    def copy(self, target: _Bytes, source: _Bytes) -> None:
+        if self._stream is None:
+            ctypes.memmove(target.address, source.address, source.nbytes)
+            return
+        with torch.inference_mode(), self._stream:
+            to, of = (each.tensor[each.offset : each.offset + each.nbytes] for each in (target, source))
+            to.copy_(of)
+
+    def parts(self, start: int, data: _Bytes) -> Iterator[tuple[_Bytes, int, int]]:
         """Each fits the staging buffer, and comes with its first page in the file and its place in that."""
         done = 0
-        while done < len(data):
+        while done < data.nbytes:
             skew = (start + done) % PAGE
-            part = data[done : done + len(self.staging) - skew]
+            part = data.part(done, min(self.staging.nbytes - skew, data.nbytes - done))
             yield part, start + done - skew, skew
-            done += len(part)
+            done += part.nbytes
 
 
 def _worker(name: str, device: torch.device) -> _Worker:

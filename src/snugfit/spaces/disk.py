@@ -31,8 +31,11 @@ class FileExtent:
         self._check_intact()
         return self.file.load(self._start + offset, nbytes)
 
-    def store(self, offset: int, data: Tensor) -> Pending:
-        return self.file.store(self._start + offset, data, lambda error: setattr(self, "failure", str(error)))
+    def store(self, offset: int, data: Tensor, has_pages_alone: bool = False) -> Pending:
+        has_pages_alone = has_pages_alone or data.numel() == self.nbytes
+        return self.file.store(
+            self._start + offset, data, has_pages_alone, lambda error: setattr(self, "failure", str(error))
+        )
 
     def mapped(self) -> Tensor:
         """On the same storage each time, by which torch knows that tensors are tied."""

@@ -37,8 +37,8 @@ class Extent(Protocol):
     def load(self, offset: int, nbytes: int) -> Pending:
         """Into a new tensor on the device."""
 
-    def store(self, offset: int, data: Tensor) -> Pending:
-        """Wait for it before loading those bytes."""
+    def store(self, offset: int, data: Tensor, has_pages_alone: bool = False) -> Pending:
+        """Wait for it before loading those bytes. It is faster if nothing else lies in their pages."""
 
     def mapped(self) -> Tensor:
         """A CPU tensor on the extent's own memory."""

@@ -54,7 +54,7 @@ class HostExtent:
         data = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
         return _OnStream(data, self._copy(data, self._memory[offset : offset + nbytes], "in"))
 
-    def store(self, offset: int, data: Tensor) -> Pending:
+    def store(self, offset: int, data: Tensor, has_pages_alone: bool = False) -> Pending:
         return _OnStream(data, self._copy(self._memory[offset : offset + len(data)], data, "out"))
 
     def mapped(self) -> Tensor:
