@@ -57,6 +57,7 @@ USES = {
     "like": lambda w: (torch.zeros_like(w), w.new_ones(3)),
     "numpy": lambda w: torch.tensor(w.detach().numpy()),
     "pickle": lambda w: pickle.loads(pickle.dumps(w)),
+    "copy of the object": lambda w: copy.copy(w).zero_(),
     "deepcopy": lambda w: copy.deepcopy(w).zero_(),
 }
 

@@ -17,6 +17,8 @@ from torch.distributed.checkpoint import state_dict
 
 import snugfit
 from snugfit.cost import meter
+from snugfit.ir.offload import Space
+from snugfit.spaces import moving
 from snugfit.spaces.home import is_offloaded
 from tests.support import oracle
 from tests.support.forcing import data_parallel, fusing_small_segments, small_pieces
@@ -112,8 +114,12 @@ def test_a_later_step_with_room_brings_all_back_and_the_first_still_works(folder
     state = [value for own in pair.ours.state.values() for value in own.values()]
     assert {type(each) for each in pair.model.parameters()} == {nn.Parameter} and not any(map(is_offloaded, state))
     pair.assert_same_steps()
-    pair.train = first
+    pair.train, roomy = first, pair.train
     pair.assert_same_steps()
+    with torch.inference_mode():
+        roomy(**pair.batches[0])
+    assert not any(each.is_inference() for each in pair.model.parameters())
+    first(**pair.batches[0])
     assert all(map(is_offloaded, pair.model.parameters())) and len(first.plans) == 1
 
 
@@ -166,6 +172,20 @@ def test_ranks_offload_replicated_weights(two_ranks):
     assert two_ranks(replicated) == [len(TinyWords().state_dict()), 0]
 
 
+def sum_over_ranks(mesh, folder):
+    weight, spaces = (
+        nn.Parameter(torch.full([4], 1.0 + mesh.get_rank())),
+        moving.Spaces(torch.device("cpu"), Path(folder)),
+    )
+    moving.send(weight, spaces.new_home(Space.DISK, weight.nbytes))
+    torch.distributed.all_reduce(weight.data)
+    return weight.tolist()
+
+
+def test_a_collective_changes_an_offloaded_weight(folder, two_ranks):
+    assert two_ranks(sum_over_ranks, folder) == [[3.0] * 4] * 2
+
+
 # Saving and loading.
 
 
@@ -184,6 +204,28 @@ def test_state_dicts_are_saved_as_plain_tensors_and_loaded_to_their_homes(folder
         assert all(is_offloaded(own["exp_avg"]) for own in resumed.ours.state.values())
         resumed.reference, resumed.theirs = pair.reference, pair.theirs
         resumed.assert_same_steps()
+
+
+def test_state_that_is_loaded_again_keeps_its_strides_and_its_room(folder):
+    def forward(model, x):
+        return model(x).square().mean()
+
+    model, batches = nn.Conv2d(4, 8, 3).to(memory_format=torch.channels_last), [{"x": torch.randn(2, 4, 5, 5)}] * 2
+    with Pair(folder, model, forward, functools.partial(ADAMW, fused=True), batches) as pair:
+        pair.assert_same_steps()
+        pair.ours.load_state_dict(copy.deepcopy(pair.theirs.state_dict()))
+        pair.assert_same_steps()
+        assert_within_its_spaces(pair.train.plan, folder)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_an_asynchronous_save_has_the_weights_as_they_were(folder):
+    with Pair(folder) as pair:
+        saving = dcp.async_save(pair.model.state_dict(), checkpoint_id=folder)
+        pair.train(**pair.batches[0])
+        saving.result()
+        dcp.load(pair.model.state_dict(), checkpoint_id=folder)
+    oracle.assert_same_state(pair.model, pair.reference, tolerance=0)
 
 
 def resume(mesh, folder):

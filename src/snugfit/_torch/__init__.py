@@ -58,6 +58,16 @@ def is_collective(op: OpOverload) -> bool:
     return op.namespace in ("c10d", "_c10d_functional")
 
 
+def finish_collective(result: Any) -> None:
+    """Wait for the op that has returned this: a boxed `Work`, or of a functional one the tensors."""
+    leaves = pytree.tree_leaves(result)
+    works = [torch.distributed.Work.unbox(each) for each in leaves if isinstance(each, torch.ScriptObject)]
+    for work in works:
+        work.wait()
+    for tensor in () if works else leaves:
+        torch.ops._c10d_functional.wait_tensor(tensor)
+
+
 def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 

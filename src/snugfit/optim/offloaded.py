@@ -1,6 +1,7 @@
 """Lets an optimizer step weights and state that are offloaded. It sees only plain tensors, and never knows."""
 
 import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -31,8 +32,9 @@ class StateHome(NamedTuple):
     def new(self, nbytes: int) -> Home:
         return self.spaces.new_home(self.space, nbytes)
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        layout = Layout.contiguous(dtype, shape)
+    def empty_like(self, like: Tensor, dtype: torch.dtype) -> Tensor:
+        """With its strides, since fused kernels pair elements by their order in memory."""
+        layout = Layout.of(torch.empty_like(like, dtype=dtype, device="meta"))
         return over(self.new(layout.nbytes), layout, self.spaces.device, OffloadedTensor)
 
 
@@ -116,7 +118,7 @@ class FromHomes(InPlace):
     def new_state(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         if (home := STATE_HOMES.get(weight)) is None:
             return super().new_state(weight, dtype)
-        return sharded_like(weight, home.empty(local_shard(weight).shape, dtype))
+        return sharded_like(weight, home.empty_like(local_shard(weight), dtype))
 
 
 class OnHost(FromHomes):
@@ -203,17 +205,20 @@ def _step_on_zeros(step: PartialStep, weight: Tensor) -> None:
 
 def load_state_to_homes(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     """A hook before `load_state_dict`, which would otherwise put all the state on the device."""
-    keys = [key for group in saved["param_groups"] for key in group["params"]]
-    weights = dict(zip(keys, weights_in([optimizer]), strict=False))
+    theirs, ours = ([group["params"] for group in each] for each in (saved["param_groups"], optimizer.param_groups))
+    if list(map(len, theirs)) != list(map(len, ours)):  # for which torch has the error
+        return saved
+    weights = dict(zip(itertools.chain(*theirs), itertools.chain(*ours), strict=True))
 
-    def at_home(weight: Tensor | None, value: Any) -> Any:
-        home = None if weight is None else STATE_HOMES.get(weight)
-        if home is None or weight is None or type(value) is not Tensor or not is_weights_own(value, weight.shape):
+    def at_home(weight: Tensor, value: Any) -> Any:
+        if type(value) is not Tensor or not is_weights_own(value, weight.shape):
             return value
-        return home.empty(value.shape, weight.dtype if weight.is_floating_point() else value.dtype).copy_(value)
+        dtype = weight.dtype if weight.is_floating_point() else value.dtype  # as torch converts it
+        return STATE_HOMES[weight].empty_like(value, dtype).copy_(value)
 
-    state = {
-        key: {name: at_home(weights.get(key), value) for name, value in own.items()} if isinstance(own, dict) else own
-        for key, own in saved["state"].items()
-    }
+    state = dict(saved["state"])
+    for key, weight in weights.items():
+        if weight in STATE_HOMES and key in state:
+            optimizer.state.pop(weight, None)  # so that the new can take its room
+            state[key] = {name: at_home(weight, value) for name, value in state[key].items()}
     return saved | {"state": state}

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from snugfit import lazy
@@ -42,9 +43,14 @@ class Residence:
             self.give_back(self.borrow(space, nbytes))
 
     def settle(self, homes: Homes, parameters: Mapping[str, Tensor]) -> None:
-        """What leaves goes first, to make room for what comes back."""
         if not homes and self._all_on_device_at == times_offloaded():
             return
+        with torch.inference_mode(False), torch.no_grad():
+            self._move(homes, parameters)
+        self._all_on_device_at = None if homes else times_offloaded()
+
+    def _move(self, homes: Homes, parameters: Mapping[str, Tensor]) -> None:
+        """What leaves goes first, to make room for what comes back."""
         for name in homes.weights:
             self.send(homes, name, local_shard(parameters[name]))
         for name, space in homes.state.items():
@@ -59,7 +65,6 @@ class Residence:
                 returning += state_tensors(self.optimizers, weight)
             for tensor in filter(is_offloaded, returning):
                 become_plain(tensor, tensor.detach().clone())
-        self._all_on_device_at = None if homes else times_offloaded()
 
     def send(self, homes: Homes, name: str, weight: Tensor) -> None:
         """A weight, or a shard of one, if it has a home and is not there yet."""

@@ -50,7 +50,11 @@ class TrainStep(Planned):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Return what `forward` does, detached. Gradients from `accumulate` are part of the update."""
         call, dispatcher = Call.of(args, kwargs), self._dispatcher
-        with interruption.Uninterrupted(dispatcher.model, self._optimizers) as changing, torch.enable_grad():
+        with (
+            interruption.Uninterrupted(dispatcher.model, self._optimizers) as changing,
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
             update = Update(self._optimizers, self._max_norm, self._scaler, dispatcher.ranks, changing)
             try:
                 result, loss = dispatcher.run(call, self._spec_to_train(call), update)

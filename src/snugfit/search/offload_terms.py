@@ -53,7 +53,7 @@ def terms(job: Job, sharded: Sharded, moves_weights: bool, rooms: Mapping[Space,
             facts.is_in_checkpoint,
             facts.is_built_whole,
             is_stepped_afterwards and name in job.trained,
-            may_leave[name] and moves_weights and name in portable,
+            may_leave[name] and moves_weights and name in portable and job.optimizer.wholes[name].is_contiguous,
         )
         for name, facts in job.weight_facts.items()
     }

@@ -21,6 +21,10 @@ class Home:
     writes: int = 0  # so far. Unlike a version counter, this sees those through `.data`
     casts: dict[torch.dtype, tuple["AtHome", int]] = field(default_factory=dict)  # each with the writes that it has had
 
+    def __deepcopy__(self, _memo: object) -> "Home":
+        """`async_save` copies a tensor's values, and then all its attributes."""
+        return self
+
 
 class AtHome(Tensor):
     """The base of `OffloadedTensor`, for the functions that its ops are made of."""

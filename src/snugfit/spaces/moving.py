@@ -114,11 +114,12 @@ def present(tensor: AtHome, values: Tensor) -> Iterator[None]:
 def cast_of(weight: AtHome, dtype: torch.dtype) -> AtHome:
     """The copy in that dtype which is kept beside it. It is made again if the weight has changed."""
     home = home_of(weight)
-    cast, writes = home.casts.get(dtype) or (empty_like(weight, dtype), -1)
+    cast, writes = home.casts.get(dtype, (None, -1))
     if writes != home.writes:
-        with plain_torch():
+        with torch.inference_mode(False), plain_torch():
+            cast = empty_like(weight, dtype) if cast is None else cast
             home.casts[dtype] = cast.copy_(weight), home.writes  # type: ignore[assignment]
-    return cast
+    return home.casts[dtype][0]
 
 
 def store_with_casts(

@@ -6,13 +6,13 @@ the memory itself, as `torch.save` and safetensors do, is given the home's, on t
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from snugfit._torch import OpOverload, move_hooks, pytree, schema
+from snugfit._torch import OpOverload, finish_collective, is_collective, move_hooks, pytree, schema
 from snugfit._torch.arguments import Options, find, substitute, written_tensors
 from snugfit._torch.lazy import (
     PARAMETER_FLAG,
@@ -29,7 +29,7 @@ from snugfit.spaces.pieces import IN_PIECES
 
 aten = torch.ops.aten
 
-_OWN_ATTRIBUTES = ("_home", PARAMETER_FLAG)
+_OWN_ATTRIBUTES = ("_home", "_mapped", PARAMETER_FLAG)
 _offloaded = {"times": 0}
 
 
@@ -79,7 +79,9 @@ class OffloadedTensor(AtHome):
                 become_plain(self, loaded(value))
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return mapped(self).untyped_storage()
+        """It lives as long as the tensor, since callers go by its `id`."""
+        self._mapped = mapped(self).untyped_storage()
+        return self._mapped
 
     def data_ptr(self) -> int:
         return mapped(self).data_ptr()
@@ -96,6 +98,9 @@ class OffloadedTensor(AtHome):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As a plain tensor on the CPU."""
         return _dressed_as(self, mapped(self), lambda attributes: attributes).__reduce_ex__(protocol)
+
+    def __copy__(self) -> Tensor:
+        return _dressed_as(self, self.detach(), dict)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         """The copy is offloaded too, since that of a whole model would not fit."""
@@ -178,6 +183,8 @@ def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
     name = op.overloadpacket.__name__
     if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
         raise PlanError(f"{op} would change the shape or the memory of an offloaded tensor. Assign to its .data")
+    if is_collective(op) and name.startswith("recv"):  # waiting for it here could keep a send from starting
+        raise PlanError("an offloaded tensor cannot be received into. Receive into a clone(), and use copy_()")
     if op.is_view or op is aten._unsafe_view.default:
         return _view(op, args, kwargs)
     if is_offloaded(args[0]) and (name.endswith("_like") or name.startswith("new_")):  # which read no values
@@ -217,7 +224,11 @@ def _on_loaded(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
     values = {key: loaded(each) for key, each in offloaded.items()}
     plain_args, plain_kwargs = substitute(AtHome, lambda each: values[id(each)], (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
-    for target in filter(is_offloaded, written_tensors(op, args, kwargs)):
+    written: Iterable[Tensor] = written_tensors(op, args, kwargs)
+    if is_collective(op) and op.overloadpacket.__name__ != "send":  # their schemas do not say what they write
+        finish_collective(result)
+        written = offloaded.values()
+    for target in filter(is_offloaded, written):
         if values[id(target)].shape != target.shape:
             raise PlanError(f"{op} would change the shape of an offloaded tensor. Assign to its .data")
         store(target, values[id(target)]).wait()
