@@ -16,10 +16,10 @@ from tests.support.zoo import ZOO
 
 # What leaves, the optimizer, the greatest norm, the tier, and the words that the summary must then have.
 RUNS = [
-    (["activation"], SGD, None, "offloading families", "activations"),
-    (["gradient"], SGD, 0.1, "offloading families", "gradients"),
-    (["state"], ADAMW, None, "offloading families weights", "optimizer state"),
-    (["weight"], SGD, None, "offloading families weights", "weights"),
+    (["activation"], SGD, None, "offloading usual", "activations"),
+    (["gradient"], SGD, 0.1, "offloading usual", "gradients"),
+    (["state"], ADAMW, None, "offloading usual weights", "optimizer state"),
+    (["weight"], SGD, None, "offloading usual weights", "weights"),
     (ALL, ADAMW, 0.1, "offloading leanest weights+stages", "weights"),
     (ALL, SGD, 0.1, "offloading leanest weights, keeping 0%", "weights"),
 ]

@@ -47,7 +47,7 @@ def test_every_use_of_a_transfer_waits_for_its_event():
 @pytest.mark.parametrize(("make", "max_norm"), [(functools.partial(ADAMW, fused=True), 0.1), (SGD, None)])
 def test_updates_on_the_host_are_eagers(make, max_norm):
     options = {"make": make, "max_grad_norm": max_norm, "forward": under_autocast}
-    with on_the_gpu(None, tier="offloading families weights, on the host", **options) as pair:
+    with on_the_gpu(None, tier="offloading usual weights, on the host", **options) as pair:
         assert "updated on the host" in pair.train.plan.details["gradients"]
         pair.assert_same_steps(tolerance=3e-2)
         pair.train.accumulate(**pair.batches[0])  # after which the update is on the device, with the same state

@@ -27,7 +27,7 @@ def under_autocast(model, **batch):
 
 
 @contextlib.contextmanager
-def all_offloaded(kinds=ALL, tier="offloading families weights"):
+def all_offloaded(kinds=ALL, tier="offloading usual weights"):
     with offloading(*kinds, tier=tier), small_weights_in_pieces():
         yield
 

@@ -65,21 +65,34 @@ def evict(
 ) -> Eviction:
     """The targets leave room for transfers below the `level`. A gap that `is_brief` is not worth that room."""
     excess, placer = memory - targets, _Placer(terms)
-    fixed = [each for each in in_order if fixed_space(each, terms)]
-    for movable in fixed:
-        placer.place(movable)
-        send_away(excess, movable, borrowed.get(movable, {}))
-    for movable in [*in_order, *in_order]:  # pieces may take more than their weight, at a step that had been settled
-        if movable not in placer.spaces and _relieves(movable, excess) and placer.place(movable):
-            send_away(excess, movable, borrowed.get(movable, {}))
-    chosen, placer = list(placer.spaces), _Placer(terms)
-    needed = set(fixed) | {each for each in reversed(chosen[len(fixed) :]) if not _put_back(each, excess, borrowed)}
-    for movable in filter(needed.__contains__, chosen):  # anew, as the faster space may have room again
-        if not placer.place(movable):
-            send_away(excess, movable, borrowed.get(movable, {}), sign=-1)
+    if not all(map(placer.place, _needed(excess, in_order, borrowed, terms, lambda _: True))):
+        # What has a home relieves every step, and so makes the most of too little room.
+        excess, placer, trial = memory - targets, _Placer(terms), _Placer(terms)
+        for movable in _needed(excess, sorted(in_order, key=lambda each: not each.name), borrowed, terms, trial.place):
+            if not placer.place(movable):
+                send_away(excess, movable, borrowed.get(movable, {}), sign=-1)
     gaps = _close_gaps([stay for each in placer.spaces for stay in each.stays], excess, level - targets, is_brief)
     spaces = {each: space for each, space in placer.spaces.items() if each.name or gaps[each.stays[0]]}
     return Eviction(spaces, gaps, excess + targets)
+
+
+def _needed(
+    excess: np.ndarray,
+    in_order: Sequence[Movable],
+    borrowed: Borrowed,
+    terms: Terms,
+    has_room: Callable[[Movable], bool],
+) -> list[Movable]:
+    """It takes them off the `excess`."""
+    fixed, chosen = [each for each in in_order if fixed_space(each, terms)], dict[Movable, None]()
+    for movable in filter(has_room, fixed):
+        send_away(excess, movable, borrowed.get(movable, {}))
+    # Twice, as pieces may take more than their weight, at a step that had been settled.
+    for movable in [each for each in in_order if not fixed_space(each, terms)] * 2:
+        if movable not in chosen and _relieves(movable, excess) and has_room(movable):
+            chosen[movable] = None
+            send_away(excess, movable, borrowed.get(movable, {}))
+    return fixed + [each for each in reversed(chosen) if not _put_back(each, excess, borrowed)][::-1]
 
 
 def _relieves(movable: Movable, excess: np.ndarray) -> bool:

@@ -149,7 +149,8 @@ class Movables:
         return bool(life.reads) and not is_shared and spec(life.value).device == self._terms.device
 
     def _is_travelling_cast(self, life: LiveRange) -> bool:
-        return not self._steps[life.start].fused and is_weight_cast(life.value) and self.may_leave(first(life.value))
+        is_cast = self._terms.keeps_casts and not self._steps[life.start].fused and is_weight_cast(life.value)
+        return is_cast and self.may_leave(first(life.value))
 
     def _stay(self, kind: Kind, life: LiveRange, made_at: list[int]) -> Stay:
         value, costs = life.value, self._costs

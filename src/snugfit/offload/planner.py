@@ -38,6 +38,7 @@ _LONGEST_WINDOW = 0.25  # of the step's time, which is all that a link could use
 _ROOMY = 0.8  # of the level. A step that needs more leaves too little for its neighbours' transfers
 _IN_PLACE_PADDING = 4  # tensors that may be on the memory of loaded ones
 _MOVING_COPIES = 4  # of a piece, while a weight is built at its home or cast there
+_SMALL, _SOON = 64 << 10, 1 / 16  # bytes, and a share of the steps
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -50,6 +51,11 @@ class Offloaded(NamedTuple):
     @property
     def seconds(self) -> float:
         return sum(self.timeline.seconds) + self.timeline.resident.optimizer.seconds
+
+    @property
+    def waiting(self) -> float:
+        """The seconds that the device loses to transfers."""
+        return sum(itertools.compress(self.timeline.seconds, (step.transfer for step in self.schedule.steps)))
 
 
 class _Way(NamedTuple):
@@ -123,7 +129,7 @@ class Planner:
         for share, kinds in itertools.product(_WINDOWS, _ORDERS):
             window = share * min(level - np.median(floors), _LONGEST_WINDOW * times[-1] * room.inward.bandwidth)
             targets = level - np.minimum(window, share * (level - floors)).astype(np.int64)
-            in_order = _in_order([*self._movables.temporaries, *at_home], kinds)
+            in_order = _in_order([*self._movables.temporaries, *at_home], kinds, len(seconds))
             eviction = evict(memory, targets, level, in_order, borrowed, self._terms, is_brief)
             if frozenset(eviction.spaces) not in tried:
                 tried.add(frozenset(eviction.spaces))
@@ -268,16 +274,16 @@ class Planner:
         return Footprint(homes, dict(at_home), dict(spilled), dict(by_kind), in_checkpoint)
 
 
-def _in_order(movables: Sequence[Movable], kinds: Sequence[Kind]) -> list[Movable]:
-    """Large ones first, which pay least for latency. Of those, the temporaries that wait longest.
+def _in_order(movables: Sequence[Movable], kinds: Sequence[Kind], steps: int) -> list[Movable]:
+    """Last come those that gain least for their transfer: small ones, and those that are soon used again.
 
     Weights and their state are taken from all over the model, so that their transfers are spread over the step.
     """
 
     def rank(numbered: tuple[int, Movable]) -> tuple[bool, int, float]:
         number, movable = numbered
-        stay = movable.stays[0]
-        within = number * _GOLDEN_RATIO % 1 if movable.name else stay.life.start - stay.life.stop
-        return stay.nbytes < 64 << 10, kinds.index(movable.kind), within
+        longest = max(gap.stop - gap.start for gap in movable.stays[0].gaps)
+        is_poor = movable.stays[0].nbytes < _SMALL or longest < _SOON * steps
+        return is_poor, kinds.index(movable.kind), number * _GOLDEN_RATIO % 1 if movable.name else -longest
 
     return [movable for _, movable in sorted(enumerate(movables), key=rank)]

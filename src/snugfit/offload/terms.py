@@ -25,3 +25,4 @@ class Terms:
     rooms: Mapping[Space, Room]  # in the order in which they are filled
     weights: Mapping[str, WeightTerms]
     fixed: Homes  # what earlier plans have offloaded, and is not worth bringing back
+    keeps_casts: bool = True  # beside offloaded weights, so that only those travel

@@ -43,7 +43,7 @@ STATE_HOMES: Any = WeakIdKeyDictionary()  # for each weight whose state is offlo
 
 def state_tensors(optimizers: Iterable[Optimizer], weight: Tensor) -> list[Tensor]:
     """This rank's plain or offloaded tensors. Those of a quantised one are its parts."""
-    values = [value for each in optimizers for value in each.state.get(weight, {}).values()]
+    values = [value for each in optimizers for value in getattr(each, "state", {}).get(weight, {}).values()]
     tensors = [local_shard(value) for value in values if isinstance(value, Tensor)]
     return list({id(part): part for each in tensors for part in inner_tensors(each) or [each]}.values())
 

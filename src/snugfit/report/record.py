@@ -26,6 +26,7 @@ class ScheduleRecord:
     prompt: list[int] = field(default_factory=list)
     level: int = 0  # of memory that its transfers were planned for, if it has any
     offloads_weights: bool = False
+    keeps_casts: bool = False
     updates_on_host: bool = False
 
 

@@ -1,4 +1,4 @@
-"""Families of plans that offload: one for each way to recompute, with a member for each level of memory.
+"""Families of plans that offload: one for each way to chunk, with a member for each level of memory.
 
 The levels are a fixed ladder, so that the front still does not depend on the budget. Only the rungs that some budget
 asks for are worked out.
@@ -20,17 +20,31 @@ from snugfit.search.pareto import Candidate, Family, Within
 _RUNGS = 32  # for each doubling
 
 
-def families(scheduler: Scheduler, base: Decisions, resident: Resident, terms: Terms) -> Iterator[Family]:
-    """From the one that recomputes least."""
+def usual(scheduler: Scheduler, base: Decisions, resident: Resident, terms: Terms) -> Iterator[Family]:
+    """Its member recomputes more and more, for as long as that saves more waiting than it takes."""
     cuts = block_options.far_apart(block_options.min_cuts(scheduler, base.blocks, PRICES), scheduler)
-    for cut in cuts:
-        within = _members(scheduler, replace(base, recomputed=cut), resident, terms, is_lean=False)
-        yield Family(block_options.kernel_seconds(cut, scheduler), within, has_smallest=False)
+    cuts = cuts[1:] or cuts  # the first saves even what is next to free to compute again
+    delays = [block_options.kernel_seconds(cut, scheduler) for cut in cuts]
+    withins = [_members(scheduler, replace(base, recomputed=cut), resident, terms, is_lean=False) for cut in cuts]
+
+    def within(limit: float | None) -> Candidate | None:
+        best, worth_trying = None, math.inf
+        for delay, of_cut in zip(delays, withins, strict=True):
+            if delay >= worth_trying:
+                break
+            found = of_cut(limit)
+            if found and found.offloaded and found.peak <= (limit or math.inf):
+                if best and best.seconds <= found.seconds:
+                    break
+                best, worth_trying = found, delay + found.offloaded.waiting
+        return best
+
+    yield Family(within, has_smallest=False)
 
 
 def leanest(scheduler: Scheduler, base: Decisions, resident: Resident, terms: Terms) -> Iterator[Family]:
     decisions = replace(base, recomputed=all_inside_blocks(scheduler.flow, base.blocks))
-    yield Family(0.0, _members(scheduler, decisions, resident, terms, is_lean=True), has_smallest=True)
+    yield Family(_members(scheduler, decisions, resident, terms, is_lean=True), has_smallest=True)
 
 
 def least_bytes(resident: Resident, terms: Terms) -> int:
@@ -52,7 +66,7 @@ def member(scheduler: Scheduler, found: Planner, level: int) -> Candidate:
 
 def _members(scheduler: Scheduler, base: Decisions, resident: Resident, terms: Terms, is_lean: bool) -> Within:
     @functools.cache
-    def made_once() -> Planner:
+    def made_once(keeps_casts: bool = True) -> Planner:
         everywhere, chunks = frozenset(base.blocks.values()), block_options.chunk_sizes(scheduler)
         decisions = replace(
             block_options.prefetching(base, 0 if is_lean else 1),
@@ -60,12 +74,14 @@ def _members(scheduler: Scheduler, base: Decisions, resident: Resident, terms: T
             repeating=everywhere if is_lean or scheduler.fusable else frozenset(),
             prompt=everywhere,
         )
-        return planner(scheduler, decisions, resident, terms)
+        return planner(scheduler, decisions, resident, replace(terms, keeps_casts=keeps_casts))
 
     @functools.cache
     def at_level(level: int) -> Candidate | None:
-        """What must be offloaded in any case may be more than a space takes."""
         found = member(scheduler, made_once(), level)
+        if found.peak > level and found.footprint.homes.casts:  # the spaces are full, and weights need that room
+            found = min(found, member(scheduler, made_once(keeps_casts=False), level), key=lambda each: each.peak)
+        # For updates on the host, all their tensors go there whether or not they fit.
         is_too_much = any(found.footprint.bytes_in(space) > room.capacity for space, room in terms.rooms.items())
         return None if is_too_much and base.gradients.on_host else found
 

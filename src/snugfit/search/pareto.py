@@ -48,7 +48,6 @@ Within: TypeAlias = Callable[[float | None], Candidate | None]  # given a limit,
 class Family(NamedTuple):
     """Plans that offload, which are too many to list. Each serves both kinds of call."""
 
-    delay: float  # by which they are at least slower than their tier's bound
     within: Within
     has_smallest: bool
 
@@ -124,7 +123,7 @@ class ParetoFront:
         self._tiers.remove(tier)
         for each in tier.find():
             if isinstance(each, Family):
-                self._families.append((self._bound(tier) + each.delay, each))
+                self._families.append((self._bound(tier), each))
             else:
                 self._found.append(replace(each, seconds=max(each.seconds, self._bound(tier))))
         self._families.sort(key=lambda pair: pair[0])

@@ -80,6 +80,7 @@ def _schedule_record(candidate: Candidate) -> ScheduleRecord:
         prompt=sorted(made.prompt),
         level=candidate.level if candidate.footprint else 0,
         updates_on_host=made.gradients.on_host,
+        keeps_casts=bool(candidate.footprint.homes.casts),
         offloads_weights=bool(candidate.footprint.homes.weights),
     )
 
@@ -104,7 +105,7 @@ def _candidate(saved: ScheduleRecord, schedulers: Schedulers, resident: Resident
         return Candidate(saved.seconds, 0, saved.accumulating, scheduler, resident, lambda: decisions)
     if (terms := terms_for(saved.offloads_weights)) is None:
         raise Outdated
-    planner = offloading.planner(scheduler, decisions, resident, terms)
+    planner = offloading.planner(scheduler, decisions, resident, replace(terms, keeps_casts=saved.keeps_casts))
     return replace(offloading.member(scheduler, planner, saved.level), seconds=saved.seconds, peak=0)
 
 

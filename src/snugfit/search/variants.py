@@ -141,7 +141,7 @@ def _offloading_tiers(
     least_bytes = offloading.least_bytes(resident, terms)
 
     def tier(delay: float, names: Sequence[str], is_lean: bool, policy: GradientPolicy = usual) -> Tier:
-        plans, shares = (offloading.leanest, _FINE) if is_lean else (offloading.families, _TYPICAL)
+        plans, shares = (offloading.leanest, _FINE) if is_lean else (offloading.usual, _TYPICAL)
 
         def find() -> Iterator[Family]:
             for found, base in _bases(scheduler, [name + _CASTS_APART for name in names], shares, policy):
