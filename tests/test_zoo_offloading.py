@@ -1,5 +1,6 @@
 """Every model of the zoo trains like eager, within its promises, with each kind of tensor forced off the device."""
 
+import contextlib
 import copy
 import tempfile
 
@@ -38,7 +39,7 @@ def train_against_eager(mesh, name, runs, backend="eager", device="cpu", to_file
         with (
             tempfile.TemporaryDirectory(dir=DISK) as folder,
             offloading(*kinds, tier=tier),
-            small_weights_in_pieces(),
+            small_weights_in_pieces() if "weights" in tier else contextlib.nullcontext(),
             fusing_small_segments(),
         ):
             train = snugfit.train_step(

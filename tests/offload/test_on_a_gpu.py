@@ -94,6 +94,7 @@ def train_on_a_small_card(layers, width, hidden, words, mib, backend):
     return str(train.plan), torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
 
 
+@pytest.mark.slow
 def test_a_model_trains_on_a_card_that_its_weights_would_fill(at_full_size):
     at_full_size(train_on_a_small_card, 3, 2048, 5632, 32000, 1024, "eager")
 

@@ -44,7 +44,7 @@ def llama_batches():
     [
         functools.partial(ADAMW, fused=True),
         functools.partial(ADAMW, foreach=True, amsgrad=True),
-        functools.partial(torch.optim.Adafactor, lr=0.01),
+        pytest.param(functools.partial(torch.optim.Adafactor, lr=0.01), marks=pytest.mark.slow),
         functools.partial(torch.optim.Adagrad, lr=0.01, eps=0.01),  # which has state from the start
         functools.partial(transformers.Adafactor, lr=0.01, relative_step=False),  # which works through `.data`
     ],
@@ -73,6 +73,11 @@ def test_accumulated_gradients_are_stepped_one_weight_at_a_time(folder):
         oracle.assert_same_state(pair.model, pair.reference)
         assert steps == [1, 1]
         assert meter.rise(update) + oracle.resident_bytes(pair.model, first) <= pair.train.plans[-1].peak_memory
+
+
+def test_steps_run_under_a_profiler_that_holds_on_to_their_tensors(folder):
+    with Pair(folder, TinyWords(layers=1), make=ADAMW) as pair, torch.profiler.profile(record_shapes=True):
+        pair.assert_same_steps()
 
 
 def test_a_skipped_update_changes_nothing(folder):
@@ -253,6 +258,7 @@ def test_a_run_resumes_from_a_distributed_checkpoint(folder):
     resume(None, folder)
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_from_a_distributed_checkpoint(folder, two_ranks):
     two_ranks(resume, folder)
 

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.optim import optimizer
-from torch.utils import _foreach_utils
 
 from snugfit._torch import TorchDispatchMode
 
@@ -79,12 +77,6 @@ class _Dispatching(TorchDispatchMode):
                 return op.decompose(*args, **(kwargs or {}))
         with torch._C._EnableTorchFunction():
             return self._dispatch(op, types, args, kwargs)
-
-
-def allow_foreach(cls: type[Tensor]) -> None:
-    """Optimizers and `clip_grad_norm_` choose their `foreach` kernels by a list of exact types."""
-    optimizer._foreach_supported_types.append(cls)
-    _foreach_utils._foreach_supported_types.append(cls)
 
 
 def put_memory_behind(wrapper: Tensor, values: Tensor) -> None:

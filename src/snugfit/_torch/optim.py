@@ -1,5 +1,6 @@
 """The private parts of torch that running an optimizer on stand-ins, or in parts, needs."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ from unittest import mock
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.optim.optimizer import _foreach_supported_types, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from snugfit._torch import modes_off
@@ -73,6 +75,16 @@ def inner_tensors(tensor: Any) -> list[torch.Tensor]:
     return [part for part in parts if isinstance(part, torch.Tensor)]
 
 
+def replace_parts(tensor: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """The converted tensor, or else the same wrapper subclass around converted parts."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return convert(tensor)
+    for name in tensor.__tensor_flatten__()[0]:
+        if isinstance(part := getattr(tensor, name), torch.Tensor):
+            setattr(tensor, name, replace_parts(part, convert))
+    return tensor  # type: ignore[return-value]
+
+
 @contextmanager
 def unobserved() -> Iterator[None]:
     """A context without function modes or dispatch modes."""
@@ -90,3 +102,10 @@ def stand_ins_accepted(types: Iterable[type], as_on_gpu: bool) -> Any:
         "_global_optimizer_post_hooks": {},
     }
     return mock.patch.multiple("torch.optim.optimizer", **replaced)
+
+
+@functools.cache
+def allow_foreach(cls: type[torch.Tensor]) -> None:
+    """Optimizers and `clip_grad_norm_` choose their `foreach` kernels by a list of exact types."""
+    _foreach_supported_types.append(cls)
+    _foreach_utils._foreach_supported_types.append(cls)

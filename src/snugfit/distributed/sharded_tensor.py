@@ -22,6 +22,7 @@ from snugfit import _torch
 from snugfit._torch import OpOverload, dtensor, local_shard
 from snugfit._torch.arguments import Options, find, named, returned, substitute, written_arguments, written_tensors
 from snugfit._torch.lazy import before_borrowing, hollow
+from snugfit._torch.optim import allow_foreach
 from snugfit.distributed import agreement
 from snugfit.distributed.peer_failure import KNOWN_TO_ALL
 from snugfit.distributed.ranks import Ranks
@@ -198,7 +199,7 @@ def _lend_memory(target: Tensor, source: Tensor) -> None:
 
 @functools.cache
 def _introduce_to_torch() -> None:
-    dtensor.allow_foreach(ShardedTensor)
+    allow_foreach(ShardedTensor)
     before_borrowing(_lend_memory)
 
 

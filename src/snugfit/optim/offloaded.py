@@ -1,9 +1,9 @@
-"""Lets an optimizer step weights and state that are offloaded. It sees only plain tensors, and never knows."""
+"""Lets an optimizer step weights and state that are offloaded. They are on the device for as long as that takes."""
 
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from snugfit._torch import local_shard, sharded_like
-from snugfit._torch.optim import inner_tensors, step_hooks
+from snugfit._torch.optim import replace_parts, step_hooks
 from snugfit.ir.offload import Space
 from snugfit.lazy.history import Layout
 from snugfit.optim.partial import InPlace, Optimizer, PartialStep, weights_in
@@ -41,27 +41,40 @@ class StateHome(NamedTuple):
 STATE_HOMES: Any = WeakIdKeyDictionary()  # for each weight whose state is offloaded, or is to be once it exists
 
 
+def replace_state(optimizers: Iterable[Optimizer], weight: Tensor, convert: Callable[[Tensor], Tensor]) -> None:
+    """Each tensor of a weight's state, or each part of one that is sharded or quantised."""
+    for state in (getattr(each, "state", {}).get(weight, {}) for each in optimizers):
+        state.update({key: replace_parts(value, convert) for key, value in state.items() if isinstance(value, Tensor)})
+
+
 def state_tensors(optimizers: Iterable[Optimizer], weight: Tensor) -> list[Tensor]:
-    """This rank's plain or offloaded tensors. Those of a quantised one are its parts."""
-    values = [value for each in optimizers for value in getattr(each, "state", {}).get(weight, {}).values()]
-    tensors = [local_shard(value) for value in values if isinstance(value, Tensor)]
-    return list({id(part): part for each in tensors for part in inner_tensors(each) or [each]}.values())
+    found: dict[int, Tensor] = {}
+    replace_state(optimizers, weight, lambda each: found.setdefault(id(each), each))
+    return list(found.values())
 
 
 def is_weights_own(tensor: Tensor, shape: Sequence[int]) -> bool:
     """Of a tensor in the state of a weight of that shape. A small one may be a counter, or a table that all share."""
-    return tensor.numel() > 1 and (tensor.shape == shape or tensor.nbytes > _SMALL)
+    return tensor.numel() > 1 and not tensor.requires_grad and (tensor.shape == shape or tensor.nbytes > _SMALL)
 
 
 def send_state(optimizers: Iterable[Optimizer], weight: Tensor) -> list[Pending]:
     """What is still on the device, and should not be."""
     if (home := STATE_HOMES.get(weight)) is None:
         return []
-    tensors, shape = state_tensors(optimizers, weight), local_shard(weight).shape
-    for elsewhere in (each for each in tensors if is_offloaded(each) and not moving.is_in(home.space, each)):
-        moving.send(elsewhere, home.new(elsewhere.nbytes))
-    plain = [each for each in tensors if is_weights_own(each, shape) and moving.can_move(each, home.spaces.device)]
-    return [moving.start_sending(each, home.new(each.nbytes)) for each in plain]
+    stores: dict[int, tuple[Tensor, Pending]] = {}
+
+    def sent(tensor: Tensor) -> Tensor:
+        if is_offloaded(tensor) and not moving.is_in(home.space, tensor):
+            moving.send(tensor, home.new(tensor.nbytes))
+        if is_offloaded(tensor) or not is_weights_own(tensor, local_shard(weight).shape):
+            return tensor
+        if id(tensor) not in stores and moving.can_move(tensor, home.spaces.device):
+            stores[id(tensor)] = moving.start_sending(tensor, home.new(tensor.nbytes))
+        return stores[id(tensor)][0] if id(tensor) in stores else tensor
+
+    replace_state(optimizers, weight, sent)
+    return [pending for _, pending in stores.values()]
 
 
 def wait_for(pendings: Iterable[Pending]) -> None:
@@ -81,18 +94,34 @@ class FromHomes(InPlace):
 
     @contextlib.contextmanager
     def whole(self, optimizer: Optimizer, weights: Sequence[Tensor]) -> Iterator[None]:
-        tensors = (each for weight in weights for each in (local_shard(weight), *state_tensors([optimizer], weight)))
-        offloaded = list({id(each): each for each in tensors if is_offloaded(each)}.values())
-        own = {id(each): load(each) for each in offloaded if home_of(each) not in self.lent}
         with contextlib.ExitStack() as stack:
-            for tensor in offloaded:
-                values = own[id(tensor)].wait() if id(tensor) in own else self.lent[home_of(tensor)]
-                stack.enter_context(moving.present(tensor, values))
+            for weight in weights:
+                stack.enter_context(self._on_device(optimizer, weight))
             yield
-        wait_for([store(each, own[id(each)].tensor) for each in offloaded if id(each) in own])
-        wait_for(
-            [each for weight in weights if id(weight) not in self.planned for each in send_state([optimizer], weight)]
-        )
+
+    @contextlib.contextmanager
+    def _on_device(self, optimizer: Optimizer, weight: Tensor) -> Iterator[None]:
+        shard = local_shard(weight)
+        offloaded = {id(each): each for each in (shard, *state_tensors([optimizer], weight)) if is_offloaded(each)}
+        own = {key: load(each) for key, each in offloaded.items() if home_of(each) not in self.lent}
+        values = {key: own[key].wait() if key in own else self.lent[home_of(each)] for key, each in offloaded.items()}
+        shown = {key: each.detach() for key, each in values.items() if key != id(shard)}
+        keys = {id(each): key for key, each in shown.items()}
+
+        def taken_back(tensor: Tensor) -> Tensor:
+            """One that has been given other `.data` is new state."""
+            key = keys.get(id(tensor))
+            return offloaded[key] if key and tensor.is_set_to(values[key]) else tensor
+
+        replace_state([optimizer], weight, lambda each: shown.get(id(each), each))
+        try:
+            with moving.lent(shard, values[id(shard)]) if is_offloaded(shard) else contextlib.nullcontext():
+                yield
+        finally:
+            replace_state([optimizer], weight, taken_back)
+        wait_for([store(offloaded[key], values[key]) for key in own])
+        offloaded.clear()  # so that new state can take the room of any that it replaces
+        wait_for(() if id(weight) in self.planned else send_state([optimizer], weight))
 
     def take(self, tensor: Tensor, rows: slice) -> Tensor:
         """The next rows are loaded meanwhile. They are never more than these."""

@@ -9,12 +9,12 @@ from snugfit import lazy
 from snugfit._torch import local_shard
 from snugfit._torch.optim import add_load_hook
 from snugfit.ir.offload import Footprint, Homes, Space
-from snugfit.optim.offloaded import STATE_HOMES, StateHome, load_state_to_homes, send_state, state_tensors, wait_for
+from snugfit.optim.offloaded import STATE_HOMES, StateHome, load_state_to_homes, replace_state, send_state, wait_for
 from snugfit.optim.partial import Optimizer
 from snugfit.spaces import moving
 from snugfit.spaces.extent import Extent
 from snugfit.spaces.home import home_of, is_offloaded
-from snugfit.spaces.tensor import become_plain, times_offloaded
+from snugfit.spaces.tensor import become_plain
 
 
 class Residence:
@@ -22,7 +22,7 @@ class Residence:
         self.spaces, self.optimizers = spaces, optimizers
         self.elementwise: Collection[str] = ()
         self._arenas: dict[Space, Extent] = {}  # for spilled tensors, while no call has them
-        self._all_on_device_at: int | None = None  # by `times_offloaded`
+        self._all_on_device_at: int | None = None  # by `homes_made`
 
     def homes(self, parameters: Mapping[str, Tensor]) -> Homes:
         """As they are now."""
@@ -43,11 +43,11 @@ class Residence:
             self.give_back(self.borrow(space, nbytes))
 
     def settle(self, homes: Homes, parameters: Mapping[str, Tensor]) -> None:
-        if not homes and self._all_on_device_at == times_offloaded():
+        if not homes and self._all_on_device_at == moving.Spaces.homes_made:
             return
         with torch.inference_mode(False), torch.no_grad():
             self._move(homes, parameters)
-        self._all_on_device_at = None if homes else times_offloaded()
+        self._all_on_device_at = None if homes else moving.Spaces.homes_made
 
     def _move(self, homes: Homes, parameters: Mapping[str, Tensor]) -> None:
         """What leaves goes first, to make room for what comes back."""
@@ -59,12 +59,11 @@ class Residence:
         for optimizer in self.optimizers if homes.state else ():
             add_load_hook(optimizer, load_state_to_homes)
         for name, weight in parameters.items():
-            returning = [local_shard(weight)] * (name not in homes.weights)
+            if name not in homes.weights and is_offloaded(shard := local_shard(weight)):
+                become_plain(shard, shard.detach().clone())
             if self.optimizers and name not in homes.state:
                 STATE_HOMES.pop(weight, None)
-                returning += state_tensors(self.optimizers, weight)
-            for tensor in filter(is_offloaded, returning):
-                become_plain(tensor, tensor.detach().clone())
+                replace_state(self.optimizers, weight, lambda each: each.clone() if is_offloaded(each) else each)
 
     def send(self, homes: Homes, name: str, weight: Tensor) -> None:
         """A weight, or a shard of one, if it has a home and is not there yet."""

@@ -19,6 +19,7 @@ class Home:
     extent: Extent
     allocate: Callable[[int], Extent]  # in the same space
     writes: int = 0  # so far. Unlike a version counter, this sees those through `.data`
+    lent: Tensor | None = None  # while an optimizer steps it, its values on the device
     casts: dict[torch.dtype, tuple["AtHome", int]] = field(default_factory=dict)  # each with the writes that it has had
 
     def __deepcopy__(self, _memo: object) -> "Home":
@@ -66,7 +67,10 @@ def load(tensor: Tensor) -> Pending:
     """A plain tensor with its values and strides. One that is plain already stands for itself."""
     if not is_offloaded(tensor):
         return Pending(tensor, None)
-    layout = Layout.of(tensor)
+    layout, lent = Layout.of(tensor), tensor._home.lent
+    if lent is not None:
+        is_whole = layout.shape == lent.shape and not layout.offset
+        return Pending(lent.detach() if is_whole else layout.over(lent.untyped_storage()), None)
     if not layout.numel:
         return Pending(torch.empty(layout.shape, dtype=layout.dtype, device=tensor.device), None)
     return load_as(tensor._home.extent, layout.offset * layout.dtype.itemsize, layout)
@@ -86,7 +90,7 @@ def store(tensor: AtHome, values: Tensor) -> Pending:
     """The values have the tensor's strides. If those leave gaps, they must have come from `load`."""
     home = tensor._home
     home.writes += 1
-    if not values.numel():
+    if not values.numel() or home.lent is not None:
         return Pending(values, None)
     if not home.extent.is_writable:
         _move_out_of_checkpoint(home)
@@ -107,6 +111,8 @@ def span(layout: Layout) -> int:
 def mapped(tensor: AtHome) -> Tensor:
     """A plain CPU tensor on the home's own memory. A write to it is not counted."""
     with plain_torch():
+        if tensor._home.lent is not None:
+            return loaded(tensor)
         return Layout.of(tensor).over(tensor._home.extent.mapped().untyped_storage())
 
 

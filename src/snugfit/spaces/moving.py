@@ -1,4 +1,4 @@
-"""Moves tensors between the device and their homes. Each stays the same object, so whoever holds it need not know."""
+"""Moves tensors between the device and their homes. A weight stays the same object, so its holders need not know."""
 
 import contextlib
 import functools
@@ -17,11 +17,13 @@ from snugfit.spaces.disk import CheckpointExtent, Scratch
 from snugfit.spaces.extent import Extent, Pending
 from snugfit.spaces.home import AtHome, Home, bytes_of, empty_like, home_of, is_offloaded, mapped, over, rows_of, store
 from snugfit.spaces.host import HostExtent
-from snugfit.spaces.tensor import OffloadedTensor, become_offloaded, exchange
+from snugfit.spaces.tensor import OffloadedTensor, become_offloaded
 
 
 class Spaces:
     """Gives out room in the spaces of one device."""
+
+    homes_made = 0  # by all. While it stays the same, no tensor of the process has left its device
 
     def __init__(self, device: torch.device, folder: Path | None) -> None:
         self.device, self._folder = device, folder
@@ -39,7 +41,11 @@ class Spaces:
         return Spaces(self.device, self._folder).allocator(space)(nbytes)
 
     def new_home(self, space: Space, nbytes: int) -> Home:
-        return Home(self.allocator(space)(nbytes), self.allocator(space))
+        return self.home_in(self.allocator(space)(nbytes))
+
+    def home_in(self, extent: Extent) -> Home:
+        Spaces.homes_made += 1
+        return Home(extent, self.allocator(extent.space))
 
 
 def can_move(tensor: Tensor, device: torch.device) -> bool:
@@ -54,12 +60,10 @@ def is_in(space: Space, tensor: Tensor) -> bool:
     return is_offloaded(tensor) and home_of(tensor).extent.space is space
 
 
-def start_sending(tensor: Tensor, home: Home) -> Pending:
-    """A plain tensor. Its memory is freed when the result has been waited for and dropped."""
-    with plain_torch():
-        pending = home.extent.store(0, bytes_of(tensor))
-    become_offloaded(tensor, home)
-    return pending
+def start_sending(tensor: Tensor, home: Home) -> tuple[AtHome, Pending]:
+    """An offloaded tensor to take a plain one's place, and the store that fills it."""
+    with torch.inference_mode(False), plain_torch():
+        return over(home, Layout.of(tensor), tensor.device, OffloadedTensor), home.extent.store(0, bytes_of(tensor))
 
 
 def send(tensor: Tensor, home: Home) -> None:
@@ -76,7 +80,7 @@ def build_at_home(weight: Tensor, spaces: Spaces, space: Space) -> None:
     """A lazy weight, a piece at a time. A frozen one that is bound for the disk stays in its checkpoint, if it can."""
     stored = lazy.stored(weight) if space is Space.DISK and not weight.requires_grad else None
     if stored:
-        home = Home(CheckpointExtent(stored, spaces.device), spaces.allocator(space))
+        home = spaces.home_in(CheckpointExtent(stored, spaces.device))
     else:
         home = spaces.new_home(space, weight.nbytes)
         target = over(home, Layout.of(weight), spaces.device, OffloadedTensor)
@@ -98,17 +102,16 @@ def _built_in_pieces(weight: Tensor, target: AtHome) -> Iterator[tuple[AtHome, T
 
 
 @contextlib.contextmanager
-def present(tensor: AtHome, values: Tensor) -> Iterator[None]:
-    """Meanwhile the object is a plain tensor on those values. Whatever it holds afterwards is left in them."""
-    other = values.detach().requires_grad_(tensor.requires_grad)
-    exchange(tensor, other)
+def lent(weight: AtHome, values: Tensor) -> Iterator[None]:
+    """Meanwhile its ops run on those values, and its views and its `.data` are plain."""
+    home = home_of(weight)
+    home.lent = values
     try:
         yield
     finally:
-        exchange(tensor, other)
-        torch.autograd.graph.increment_version(tensor)
-        if not other.is_set_to(values):  # its `.data` has been assigned to
-            values.copy_(other.detach())
+        left, home.lent = home.lent, None
+        if left is not values:  # its `.data` has been assigned to
+            values.copy_(left)
 
 
 def cast_of(weight: AtHome, dtype: torch.dtype) -> AtHome:

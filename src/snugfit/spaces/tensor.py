@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit._torch import OpOverload, finish_collective, is_collective, move_hooks, pytree, schema
-from snugfit._torch.arguments import Options, find, substitute, written_tensors
+from snugfit._torch.arguments import Options, find, substitute, written_arguments, written_tensors
 from snugfit._torch.lazy import (
     PARAMETER_FLAG,
     before_borrowing,
@@ -22,6 +22,7 @@ from snugfit._torch.lazy import (
     plain_torch,
     swap_contents,
 )
+from snugfit._torch.optim import allow_foreach
 from snugfit.errors import PlanError
 from snugfit.lazy.history import Layout
 from snugfit.spaces.home import AtHome, Home, empty_like, is_offloaded, loaded, mapped, over, store
@@ -30,7 +31,6 @@ from snugfit.spaces.pieces import IN_PIECES
 aten = torch.ops.aten
 
 _OWN_ATTRIBUTES = ("_home", "_mapped", PARAMETER_FLAG)
-_offloaded = {"times": 0}
 
 
 def _on_value(name: str) -> Callable[..., Any]:
@@ -71,7 +71,9 @@ class OffloadedTensor(AtHome):
         """Aliases keep the old values, as in eager. Values of another kind, as from `model.half()`, stay plain."""
         is_alike = (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device)
         with plain_torch():
-            if is_offloaded(value) and is_alike and Layout.of(value) == Layout.of(self):
+            if self._home.lent is not None:
+                self._home.lent = loaded(value).detach()
+            elif is_offloaded(value) and is_alike and Layout.of(value) == Layout.of(self):
                 self._home = value._home
             elif is_alike and Layout.of(self).covers(self._home.extent.nbytes):
                 self._home = empty_like(self).copy_(value)._home  # type: ignore[attr-defined]
@@ -116,32 +118,16 @@ class OffloadedTensor(AtHome):
 def become_offloaded(tensor: Tensor, home: Home) -> None:
     """This very object, which is plain or lazy and fills its storage. The home has its values."""
     before_borrowing(_lend_memory)
-    _offloaded["times"] += 1
+    allow_foreach(OffloadedTensor)  # so that an optimizer takes the path that it was sized on
     is_parameter, layout = isinstance(tensor, nn.Parameter), Layout.of(tensor)
     with torch.inference_mode(False):
         _take_over(tensor, over(home, layout, tensor.device, OffloadedTensor), OffloadedTensor)
     vars(tensor).update(_home=home, **{PARAMETER_FLAG: True} if is_parameter else {})
 
 
-def times_offloaded() -> int:
-    """While this stays the same, no tensor of the process has left its device."""
-    return _offloaded["times"]
-
-
 def become_plain(tensor: AtHome, values: Tensor) -> None:
     _take_over(tensor, values.detach(), _plain_class(tensor))
     tensor.__dict__ = _attributes(tensor)
-
-
-def exchange(tensor: Tensor, other: Tensor) -> None:
-    """What two objects wrap, and their classes. One of them is offloaded, and then both know its home."""
-    offloaded = tensor if is_offloaded(tensor) else other
-    plain_class = _plain_class(tensor)
-    swap_contents(tensor, other)
-    vars(other)["_home"] = vars(offloaded)["_home"]
-    tensor.__class__, other.__class__ = (
-        (plain_class, OffloadedTensor) if offloaded is tensor else (OffloadedTensor, Tensor)
-    )
 
 
 def _take_over(tensor: Tensor, other: Tensor, kind: type[Tensor]) -> None:
@@ -185,6 +171,8 @@ def _dispatch(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
         raise PlanError(f"{op} would change the shape or the memory of an offloaded tensor. Assign to its .data")
     if is_collective(op) and name.startswith("recv"):  # waiting for it here could keep a send from starting
         raise PlanError("an offloaded tensor cannot be received into. Receive into a clone(), and use copy_()")
+    if all(each._home.lent is not None for each in find(AtHome, (args, kwargs))):
+        return _on_loaded(op, args, kwargs)
     if op.is_view or op is aten._unsafe_view.default:
         return _view(op, args, kwargs)
     if is_offloaded(args[0]) and (name.endswith("_like") or name.startswith("new_")):  # which read no values
@@ -232,5 +220,7 @@ def _on_loaded(op: OpOverload, args: Sequence[Any], kwargs: Options) -> Any:
         if values[id(target)].shape != target.shape:
             raise PlanError(f"{op} would change the shape of an offloaded tensor. Assign to its .data")
         store(target, values[id(target)]).wait()
+    if not written_arguments(op):
+        return result
     originals = {id(value): offloaded[key] for key, value in values.items()}
     return pytree.tree_map_only(Tensor, lambda each: originals.get(id(each), each), result)
