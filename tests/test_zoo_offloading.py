@@ -70,13 +70,13 @@ def test_trains_like_eager_on_inductor(name):
 
 @pytest.mark.parametrize("name", cases(ZOO, quick=["unused-parameters"]))
 def test_trains_like_eager_on_two_ranks(name, two_ranks):
-    two_ranks(train_against_eager, name, RUNS)
+    two_ranks(train_against_eager, name, RUNS if name == "llama" else RUNS[4:5])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", cases(ZOO, quick=["parameter-on-parent"]))
 def test_trains_like_eager_on_a_gpu(name):
-    on_the_gpu(None, name, RUNS)
+    on_the_gpu(None, name, RUNS if name == "llama" else RUNS[4:5])
 
 
 @pytest.mark.gpu

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from snugfit.errors import OffloadError
+from snugfit.lazy.history import Layout
 from snugfit.lazy.sources import stamp
 from snugfit.spaces import host
 from snugfit.spaces.extent import PAGE, STAGING_BYTES, Pending, whole_pages
@@ -35,14 +36,17 @@ class File:
         with contextlib.suppress(OSError):  # some file systems have no direct I/O
             fcntl.fcntl(file, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
 
-    def load(self, start: int, nbytes: int) -> Pending:
+    def load(self, start: int, nbytes: int, layout: Layout | None) -> Pending:
+        """The worker is woken last, as each call of torch after that would hand it the interpreter's lock."""
         if self._device.type == "cuda":
-            data = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
-            return _worker("read", self._device).start(self._read_staged, start, data)
-        pages = torch.empty(whole_pages(start % PAGE + nbytes) + PAGE, dtype=torch.uint8, device="cpu")
-        first = -pages.data_ptr() % PAGE + start % PAGE
-        data = pages.new_empty(0).set_(pages.untyped_storage()[first : first + nbytes])
-        return _worker("read", self._device).start(self._read_directly, start, data)
+            read, data = self._read_staged, _Bytes.of(torch.empty(nbytes, dtype=torch.uint8, device=self._device))
+            tensor = layout.over(data.tensor.untyped_storage()) if layout else data.tensor
+        else:
+            pages = torch.UntypedStorage(whole_pages(start % PAGE + nbytes) + PAGE, device="cpu")
+            first = -pages.data_ptr() % PAGE + start % PAGE
+            tensor = (layout or Layout.contiguous(torch.uint8, [nbytes])).over(pages[first : first + nbytes])
+            read, data = self._read_directly, _Bytes(tensor, 0, nbytes, pages.data_ptr() + first)
+        return Pending(tensor, _worker("read", self._device).start(read, start, data))
 
     def store(
         self, start: int, data: Tensor, has_pages_alone: bool, on_failure: Callable[[OffloadError], None]
@@ -56,7 +60,7 @@ class File:
                 on_failure(error)
                 raise
 
-        return _worker("write", self._device).start(write, start, data)
+        return Pending(data, _worker("write", self._device).start(write, start, _Bytes.of(data)))
 
     def mapped(self, start: int, nbytes: int) -> Tensor:
         """The pages that are read through it leave the process when it is freed."""
@@ -88,7 +92,7 @@ class File:
             worker.copy(part, worker.staging.part(skew, part.nbytes))
 
     def _write(self, worker: "_Worker", start: int, data: "_Bytes", has_pages_alone: bool) -> None:
-        if data.tensor.is_cuda or (data.address - start) % PAGE:
+        if self._device.type == "cuda" or (data.address - start) % PAGE:
             self._write_staged(worker, start, data)
         elif has_pages_alone:
             self._write_pages(
@@ -163,16 +167,16 @@ class _Worker:
         nbytes = STAGING_BYTES[device.type]
         self.staging = _Bytes.of(host.pinned(nbytes, self) if self._stream else host.unpinned(nbytes))
 
-    def start(self, work: Callable[["_Worker", int, _Bytes], None], start: int, data: Tensor) -> Pending:
+    def start(self, work: Callable[["_Worker", int, _Bytes], None], start: int, data: _Bytes) -> Callable[[], None]:
         """The thread gives the tensor up before it is done, so that the memory is freed just where the plan says."""
-        given, ready = [_Bytes.of(data)], self._stream and torch.cuda.current_stream(self._device).record_event()
+        given, ready = [data], self._stream and torch.cuda.current_stream(self._device).record_event()
 
         def run() -> None:
             if ready:
                 ready.synchronize()
             work(self, start, given.pop())
 
-        return Pending(data, self._thread.submit(run).result)
+        return self._thread.submit(run).result
 
     def copy(self, target: _Bytes, source: _Bytes) -> None:
         if self._stream is None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from snugfit.errors import OffloadError
 from snugfit.ir.offload import Space
+from snugfit.lazy.history import Layout
 from snugfit.lazy.sources import Stored
 from snugfit.spaces.direct_io import File
 from snugfit.spaces.extent import Pending, whole_pages
@@ -27,9 +28,9 @@ class FileExtent:
         self.failure: str | None = None
         self._mapped = weakref.WeakSet[torch.UntypedStorage]()
 
-    def load(self, offset: int, nbytes: int) -> Pending:
+    def load(self, offset: int, nbytes: int, layout: Layout | None = None) -> Pending:
         self._check_intact()
-        return self.file.load(self._start + offset, nbytes)
+        return self.file.load(self._start + offset, nbytes, layout)
 
     def store(self, offset: int, data: Tensor, has_pages_alone: bool = False) -> Pending:
         has_pages_alone = has_pages_alone or data.numel() == self.nbytes

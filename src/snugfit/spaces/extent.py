@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from snugfit.ir.offload import Space
+from snugfit.lazy.history import Layout
 
 PAGE = 4096  # bytes. Direct I/O moves whole pages, to and from memory that starts on one
 PADDING = 3 * PAGE  # so this is the most that a tensor which is loaded for the CPU takes beyond its bytes
@@ -34,8 +35,8 @@ class Extent(Protocol):
     is_writable: bool
     failure: str | None  # of a store, which leaves the contents unknown
 
-    def load(self, offset: int, nbytes: int) -> Pending:
-        """Into a new tensor on the device."""
+    def load(self, offset: int, nbytes: int, layout: Layout | None = None) -> Pending:
+        """Into a new tensor on the device, which has that layout if one is given."""
 
     def store(self, offset: int, data: Tensor, has_pages_alone: bool = False) -> Pending:
         """Wait for it before loading those bytes. It is faster if nothing else lies in their pages."""

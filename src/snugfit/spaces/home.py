@@ -77,9 +77,7 @@ def load(tensor: Tensor) -> Pending:
 
 
 def load_as(extent: Extent, offset: int, layout: Layout) -> Pending:
-    pending = extent.load(offset, span(layout))
-    pending.tensor = replace(layout, offset=0).over(pending.tensor.untyped_storage())
-    return pending
+    return extent.load(offset, span(layout), replace(layout, offset=0) if layout.offset else layout)
 
 
 def loaded(tensor: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from snugfit.errors import OffloadError
 from snugfit.ir.offload import Space
+from snugfit.lazy.history import Layout
 from snugfit.spaces.extent import Pending
 from snugfit.units import format_bytes
 
@@ -50,9 +51,10 @@ class HostExtent:
     def __init__(self, nbytes: int, device: torch.device) -> None:
         self.nbytes, self._device, self._memory = nbytes, device, pinned(max(nbytes, 1), self)[:nbytes]
 
-    def load(self, offset: int, nbytes: int) -> Pending:
+    def load(self, offset: int, nbytes: int, layout: Layout | None = None) -> Pending:
         data = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
-        return _OnStream(data, self._copy(data, self._memory[offset : offset + nbytes], "in"))
+        tensor = layout.over(data.untyped_storage()) if layout else data
+        return _OnStream(tensor, self._copy(data, self._memory[offset : offset + nbytes], "in"))
 
     def store(self, offset: int, data: Tensor, has_pages_alone: bool = False) -> Pending:
         return _OnStream(data, self._copy(self._memory[offset : offset + len(data)], data, "out"))
