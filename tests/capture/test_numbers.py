@@ -194,6 +194,7 @@ def keep_a_cumulative_average(mesh):
     assert len(assert_trains_like_eager(set_up, mesh=mesh).plans) == 2
 
 
+@pytest.mark.slow
 def test_ranks_share_a_changing_float(two_ranks):
     two_ranks(keep_a_cumulative_average)
 

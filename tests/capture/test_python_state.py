@@ -285,7 +285,7 @@ def test_a_number_that_keeps_changing_costs_one_more_plan(use):
     assert len(assert_trains_like_eager(lambda: annealed(use)).plans) <= 2
 
 
-@pytest.mark.parametrize("use", ["mixup", "temperature"])
+@pytest.mark.parametrize("use", [pytest.param("mixup", marks=pytest.mark.slow), "temperature"])
 def test_a_number_keeps_changing_in_fused_kernels(use):
     assert len(assert_trains_like_eager(lambda: annealed(use, rows=4096), backend=None).plans) <= 2
 

@@ -4,6 +4,7 @@ import runpy
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from snugfit.cli import display
 from snugfit.units import parse_bytes
+from tests.support.offloading import DISK, all_offloaded
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune.py"
 
@@ -48,6 +50,16 @@ def test_the_built_in_model_learns_and_can_be_trained_further(run, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     tokens = tokenizer.encode("a café\n")
     assert (len(tokens), tokenizer.decode(tokens)) == (8, "a café\n")
+
+
+@pytest.mark.slow
+def test_a_run_that_offloads_trains_as_eager_does(run, job, tmp_path, assert_trained_like_eager):
+    with tempfile.TemporaryDirectory(dir=DISK) as folder, all_offloaded():
+        output = run(*job, "--offload", folder, "--save", tmp_path).stdout
+    assert "on the disk: weights" in output
+    assert_trained_like_eager(output, tmp_path)
+    promised, measured = peaks(output)
+    assert measured <= promised
 
 
 def test_the_budget_that_a_refusal_suggests_is_enough(run, refusal, job):

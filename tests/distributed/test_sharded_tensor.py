@@ -321,6 +321,7 @@ def train_outside_the_step(mesh, *shape):
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 12), reason="backward refuses a plain operand")
+@pytest.mark.slow
 def test_a_gradient_from_outside_the_step_is_the_mean_over_ranks(two_ranks, four_ranks):
     two_ranks(train_outside_the_step, 2)
     four_ranks(train_outside_the_step, 2, 2)

@@ -44,7 +44,9 @@ def test_every_use_of_a_transfer_waits_for_its_event():
             assert races_in_two_steps(pair)
 
 
-@pytest.mark.parametrize(("make", "max_norm"), [(functools.partial(ADAMW, fused=True), 0.1), (SGD, None)])
+@pytest.mark.parametrize(
+    ("make", "max_norm"), [(functools.partial(ADAMW, fused=True), 0.1), pytest.param(SGD, None, marks=pytest.mark.slow)]
+)
 def test_updates_on_the_host_are_eagers(make, max_norm):
     options = {"make": make, "max_grad_norm": max_norm, "forward": under_autocast}
     with on_the_gpu(None, tier="offloading usual weights, on the host", **options) as pair:

@@ -54,6 +54,7 @@ def test_a_refusal_says_what_offloading_would_reach_and_that_then_fits(folder):
     assert "on the disk: weights" in str(found) and found.disk_bytes > found.peak_memory and not found.host_memory
 
 
+@pytest.mark.slow
 def test_a_plan_stays_within_the_hosts_memory():
     job, card = llama(1, width=2048, words=512), snugfit.Device.named("L4")
     small = snugfit.Cluster((), snugfit.Device(**vars(card) | {"host_memory": 150 << 20}))
