@@ -22,7 +22,7 @@ from snugfit.spaces import moving
 from snugfit.spaces.home import is_offloaded
 from tests.support import oracle
 from tests.support.forcing import data_parallel, fusing_small_segments, small_pieces
-from tests.support.models import TinyWords, next_word_loss, word_batches
+from tests.support.models import TinyWords, mlp, next_word_loss, word_batches
 from tests.support.offloading import ADAMW, DISK, SGD, Pair, all_offloaded, assert_within_its_spaces, under_autocast
 from tests.support.zoo import own_loss
 
@@ -175,6 +175,25 @@ def replicated(mesh):
 
 def test_ranks_offload_replicated_weights(two_ranks):
     assert two_ranks(replicated) == [len(TinyWords().state_dict()), 0]
+
+
+def at_the_smallest_budget(mesh, folder):
+    def forward(model, x):
+        return model(x).square().mean()
+
+    torch.manual_seed(0)
+    model, batches = mlp(*[384] * 9), [{"x": torch.randn(4, 384)} for _ in range(2)]
+    reference, ours, example = copy.deepcopy(model), ADAMW(model.parameters()), oracle.own_rows(batches[0], mesh)
+    options = {"forward": forward, "backend": "eager", "mesh": mesh, "max_grad_norm": 0.01, "offload": folder}
+    train = oracle.smallest_train_step(model, ours, (), example, **options)
+    oracle.assert_same_steps(train, model, reference, ADAMW(reference.parameters()), batches, forward, 0.01, mesh)
+    assert_within_its_spaces(train.plan, folder)
+    assert oracle.measured_peak_of_steps(train, model, ours, example) <= train.plan.peak_memory < train.plan.disk_bytes
+
+
+@pytest.mark.slow
+def test_the_searchs_own_smallest_plan_keeps_its_promises_on_two_ranks(folder, two_ranks):
+    two_ranks(at_the_smallest_budget, folder)
 
 
 def sum_over_ranks(mesh, folder):
