@@ -6,13 +6,10 @@ python -m benchmarks.offloading [--device cuda] [--dtype bfloat16] [--shares 0.1
 import argparse
 import statistics
 import tempfile
-from dataclasses import replace
-
-import torch
 
 from benchmarks.contenders import Contender
 from benchmarks.timing import MIB, in_turn, ratio, set_up, show, worst_of_ranks
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, in_dtype
 
 COLUMNS = "Workload", "Share", "Clipping", "Eager's MiB", "Ours", "Promised", "Offloaded", "Step", "Times eager's"
 
@@ -30,9 +27,7 @@ def main() -> None:
     device, mesh = set_up(options.device)
     show(*COLUMNS, heading=True)
     for name in options.workloads:
-        workload = WORKLOADS[options.device][name]
-        if options.dtype:
-            workload = replace(workload, model=lambda build=workload.model: build().to(getattr(torch, options.dtype)))
+        workload = in_dtype(WORKLOADS[options.device][name], options.dtype)
         eager = Contender(workload, device, mesh).as_peer("ddp" if mesh else "eager")
         eager.step(), eager.step()
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:

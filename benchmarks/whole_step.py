@@ -5,13 +5,10 @@ python -m benchmarks.whole_step [--device cuda] [--dtype bfloat16] [--peers ...]
 
 import argparse
 import statistics
-from dataclasses import replace
-
-import torch
 
 from benchmarks.contenders import Contender
 from benchmarks.timing import MIB, in_turn, ratio, set_up, show, worst_of_ranks
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, in_dtype
 
 COLUMNS = "Workload", "Budget", "Clipping", "Peer's MiB", "Ours", "Promised", "Times the weights", "Step", "Our speed"
 AMPLE_BESIDE = ("compile", "eager", "ddp")  # these peers save no memory, so there is no budget
@@ -30,9 +27,7 @@ def main() -> None:
     device, mesh = set_up(options.device)
     show(*COLUMNS, heading=True)
     for name in options.workloads:
-        workload = WORKLOADS[options.device][name]
-        if options.dtype:
-            workload = replace(workload, model=lambda build=workload.model: build().to(getattr(torch, options.dtype)))
+        workload = in_dtype(WORKLOADS[options.device][name], options.dtype)
         plain = Contender(workload, device, mesh)
         for recipe in [*options.peers, *[None] * (not options.no_smallest)]:
             race(name, plain, recipe, options)

@@ -45,6 +45,10 @@ def llama(layers: int, width: int, words: int, rows: int, length: int, dtype: to
     return language_model(config, "LlamaDecoderLayer", rows, length, dtype)
 
 
+def in_dtype(workload: Workload, dtype: str | None) -> Workload:
+    return replace(workload, model=lambda: workload.model().to(getattr(torch, dtype))) if dtype else workload
+
+
 def with_frozen_matrices(workload: Workload) -> Workload:
     """Only the norms are trained. As with adapters, backward runs through every layer and has little to send."""
 

@@ -38,6 +38,7 @@ class File:
 
     def load(self, start: int, nbytes: int, layout: Layout | None) -> Pending:
         """The worker is woken last, as each call of torch after that would hand it the interpreter's lock."""
+        read: Callable[[_Worker, int, _Bytes], None]
         if self._device.type == "cuda":
             read, data = self._read_staged, _Bytes.of(torch.empty(nbytes, dtype=torch.uint8, device=self._device))
             tensor = layout.over(data.tensor.untyped_storage()) if layout else data.tensor
