@@ -99,6 +99,7 @@ def wide_mlp_fits(mesh, foreach):
     return step.plan.peak_memory
 
 
+@pytest.mark.slow
 def test_the_optimizers_step_fits_on_two_ranks(two_ranks):
     (looped, _), (batched, _) = two_ranks(wide_mlp_fits, False), two_ranks(wide_mlp_fits, True)
     assert max(looped, batched) < wide_mlp_fits(None, False)

@@ -65,7 +65,7 @@ def test_trains_like_eager_on_inductor(name):
     train_against_eager(None, name, RUNS[2:3], "inductor")
 
 
-@pytest.mark.parametrize("name", cases(ZOO, quick=["unused-parameters"]))
+@pytest.mark.parametrize("name", cases(ZOO, quick=[]))
 def test_trains_like_eager_on_two_ranks(name, two_ranks):
     two_ranks(train_against_eager, name, RUNS + UNFORCED)
 

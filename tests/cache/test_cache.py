@@ -89,6 +89,7 @@ def listed(mesh, function, *args):
     return list(function(mesh, *args))
 
 
+@pytest.mark.slow
 def test_ranks_use_the_cache_only_if_all_have_the_plan(two_ranks, folder):
     assert two_ranks(listed, start_with_one_rank_cold, folder) == [[1, 1, 0]] * 2
 

@@ -126,6 +126,7 @@ def test_trains_like_eager_in_chunks_of_the_batch(name):
 
 
 @pytest.mark.parametrize("name", cases(COMMON, quick=["put rows"]))
+@pytest.mark.slow
 def test_trains_like_eager_on_two_ranks(name, two_ranks):
     two_ranks(train_against_eager, name)
     two_ranks(train_at_random, name)

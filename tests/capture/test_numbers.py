@@ -133,6 +133,7 @@ ARITHMETIC = [
     [(torch.bfloat16, (0.3, 0.7, 1.1)), (torch.float64, (0.3, 0.7, 1.1)), (torch.int32, (3, 5, 7))],
     ids=str,
 )
+@pytest.mark.slow
 def test_arithmetic_with_a_changing_number_is_eagers_to_the_bit(dtype, values):
     def forward(_model, inputs, number):
         return [use(y, number) for use, y in zip(ARITHMETIC, inputs, strict=True)]

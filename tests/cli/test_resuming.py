@@ -63,6 +63,7 @@ def test_torchrun_resumes_after_a_kill_in_mid_save_and_one_process_goes_on(run, 
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["step-4"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_checkpoint_and_another_run_is_refused(
     run, refusal, job, eager, tmp_path, monkeypatch
 ):

@@ -129,6 +129,7 @@ def one_leaves_and_goes_on(job, how):
 
 
 @pytest.mark.parametrize("how", ["forward", "first hook", "last hook"])
+@pytest.mark.slow
 def test_a_rank_that_leaves_a_step_early_is_an_error_on_all(how):
     for outcome in outcomes(one_leaves_and_goes_on, how):
         assert outcome.startswith("RankMismatchError: rank 1 left a step early")

@@ -56,6 +56,7 @@ def test_shared_inputs_and_constants_must_agree_and_rank_0s_buffers_win(two_rank
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_they_do_so_on_gpus(two_gpus):
     two_gpus(differ_by_rank)
 

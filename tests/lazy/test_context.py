@@ -88,6 +88,7 @@ def test_bad_arguments_are_refused():
         LazyInitContext.materialize(torch.ones(2))
 
 
+@pytest.mark.slow
 def test_transformers_is_never_imported_and_may_be_imported_inside_the_context(tmp_path):
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=11, bos_token_id=0, eos_token_id=0)
     transformers.GPT2Model(config).save_pretrained(tmp_path)

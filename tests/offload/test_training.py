@@ -173,6 +173,7 @@ def replicated(mesh):
         return len(whole)
 
 
+@pytest.mark.slow
 def test_ranks_offload_replicated_weights(two_ranks):
     assert two_ranks(replicated) == [len(TinyWords().state_dict()), 0]
 

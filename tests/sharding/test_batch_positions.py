@@ -93,6 +93,7 @@ def test_taking_the_batch_apart_by_position_is_refused_on_a_mesh(two_ranks):
     two_ranks(refuse_each)
 
 
+@pytest.mark.slow
 def test_what_treats_all_rows_alike_or_asks_for_the_global_batch_trains(two_ranks):
     two_ranks(train_each)
 

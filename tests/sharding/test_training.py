@@ -90,6 +90,7 @@ def on_a_factoring(mesh):
     oracle.assert_same_backward(step, reference, forward=cross_entropy, mesh=mesh, **batch)
 
 
+@pytest.mark.slow
 def test_a_flat_mesh_runs_a_plan_for_its_factoring(four_ranks):
     four_ranks(on_a_factoring)
 
